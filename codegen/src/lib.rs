@@ -1,0 +1,1 @@
+//! CUDA source generation and compilation for Ingot.

@@ -1,0 +1,50 @@
+//! The sizes that a graph is specialised to.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+use crate::{Rows, Type};
+
+/// Which steps a bucket can run.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumString,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Phase {
+    /// Every sequence brings one token, and output `i` is the logits of token `i`.
+    Decode,
+    /// Sequences bring any number of tokens, and any of those may be outputs.
+    Mixed,
+}
+
+/// Caps on a step's run-time extents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Bucket {
+    pub phase: Phase,
+    pub tokens: usize,
+    /// Caps the step's outputs and its sequences alike.
+    pub outputs: usize,
+}
+
+impl Bucket {
+    pub fn decode(tokens: usize) -> Self {
+        Self { phase: Phase::Decode, tokens, outputs: tokens }
+    }
+
+    pub fn mixed(tokens: usize, outputs: usize) -> Self {
+        Self { phase: Phase::Mixed, tokens, outputs: outputs.min(tokens) }
+    }
+
+    /// The most rows that a step touches in a value. Of a cache, that counts only the appended ones.
+    pub fn rows(self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens | Rows::Cached => self.tokens,
+            Rows::Outputs => self.outputs,
+            Rows::Fixed(rows) => rows,
+        }
+    }
+
+    pub fn bytes(self, ty: Type) -> usize {
+        self.rows(ty.rows) * ty.row_bytes()
+    }
+}

@@ -1,0 +1,170 @@
+//! The reference interpreter: the meaning of every op, written for clarity alone.
+
+use std::collections::HashMap;
+
+use crate::{Function, Input, Module, Node, Op, Type};
+
+/// A value's rows. Integers are held as floats, which is exact for every extent that the verifier allows.
+pub type Matrix = Vec<Vec<f32>>;
+
+/// One token of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Token {
+    pub id: u32,
+    pub sequence: usize,
+    pub position: usize,
+    /// Whether the step returns this token's logits.
+    pub is_output: bool,
+}
+
+/// Runs steps of a verified module, and keeps its caches between them.
+pub struct Interpreter<W> {
+    main: Function,
+    weights: W,
+    /// Keyed by cache, sequence and position.
+    cached: HashMap<(usize, usize, usize), Vec<f32>>,
+}
+
+impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
+    /// `weights` gives a weight's value by name, and a parameter's by the name `%0`, `%1`, ….
+    pub fn new(module: &Module, weights: W) -> Self {
+        Self { main: module.inlined(), weights, cached: HashMap::new() }
+    }
+
+    /// Returns the module's results. Every earlier position of each token's sequence must be in this step
+    /// or a previous one.
+    pub fn step(&mut self, tokens: &[Token]) -> Vec<Matrix> {
+        let main = self.main.clone();
+        let names = main.value_names();
+        let mut values: Vec<Matrix> = Vec::new();
+        for (value, node) in main.nodes() {
+            let operands: Vec<&Matrix> =
+                node.operands.iter().map(|operand| &values[operand.index()]).collect();
+            let mut exact = self.evaluate(node, &names[value.index()], &operands, tokens);
+            exact.iter_mut().flatten().for_each(|x| *x = node.ty.dtype.round(*x));
+            values.push(exact);
+        }
+        main.results.iter().map(|result| values[result.index()].clone()).collect()
+    }
+
+    fn evaluate(&mut self, node: &Node, name: &str, operands: &[&Matrix], tokens: &[Token]) -> Matrix {
+        let map_rows = |row: &dyn Fn(usize, &[f32]) -> Vec<f32>| -> Matrix {
+            operands[0].iter().enumerate().map(|(index, x)| row(index, x)).collect()
+        };
+        match &node.op {
+            Op::Param => (self.weights)(name, node.ty),
+            Op::Weight(name) => (self.weights)(name, node.ty),
+            Op::Input(Input::TokenIds) => tokens.iter().map(|token| vec![token.id as f32]).collect(),
+            Op::Input(Input::Positions) => tokens.iter().map(|token| vec![token.position as f32]).collect(),
+            Op::Input(Input::OutputRows) => {
+                (0..tokens.len()).filter(|&row| tokens[row].is_output).map(|row| vec![row as f32]).collect()
+            }
+            Op::Cache(_) => Matrix::new(),
+            Op::Table(values) => vec![values.iter().map(|value| value.get()).collect()],
+            Op::Const(value) => vec![vec![value.get()]],
+            Op::Concat => operands.iter().copied().flatten().cloned().collect(),
+            Op::Unary(op) => map_rows(&|_, x| x.iter().map(|&x| op.apply(x)).collect()),
+            Op::Binary(op) => {
+                let types = [0, 1].map(|side| self.main[node.operands[side]].ty);
+                let read = |side: usize, row: usize, col: usize| {
+                    let row = if types[side].is_activation() { row } else { 0 };
+                    operands[side][row][types[side].broadcast_column(col, node.ty.cols)]
+                };
+                let rows = operands[usize::from(!types[0].is_activation())].len();
+                let row = |row| {
+                    (0..node.ty.cols).map(|col| op.apply(read(0, row, col), read(1, row, col))).collect()
+                };
+                (0..rows).map(row).collect()
+            }
+            &Op::Reduce { kind, group } => {
+                map_rows(&|_, x| x.chunks(group).map(|run| kind.apply(run)).collect())
+            }
+            &Op::Slice { start, width } => map_rows(&|_, x| x[start..start + width].to_vec()),
+            &Op::Rope { head } => map_rows(&|row, x| rope(x, &operands[1][row], &operands[2][row], head)),
+            Op::Gather => operands[1].iter().map(|index| operands[0][index[0] as usize].clone()).collect(),
+            Op::Linear => map_rows(&|_, x| operands[1].iter().map(|w| dot(x, w) as f32).collect()),
+            Op::Append { .. } => {
+                for (token, row) in tokens.iter().zip(operands[1]) {
+                    let row = row.iter().map(|&x| node.ty.dtype.round(x)).collect();
+                    self.cached.insert((self.cache_of(node), token.sequence, token.position), row);
+                }
+                Matrix::new()
+            }
+            &Op::Attention { head, scale } => map_rows(&|row, q| {
+                let [keys, values] =
+                    [1, 2].map(|side| self.history(&self.main[node.operands[side]], tokens[row]));
+                attend(q, &keys, &values, head, scale.get())
+            }),
+            Op::Call(_) | Op::Result(_) => unreachable!("calls are inlined"),
+        }
+    }
+
+    /// Identifies the cache that an `append` writes.
+    fn cache_of(&self, append: &Node) -> usize {
+        append.operands[0].index()
+    }
+
+    fn history(&self, append: &Node, token: Token) -> Vec<&[f32]> {
+        let cache = self.cache_of(append);
+        (0..=token.position).map(|position| &self.cached[&(cache, token.sequence, position)][..]).collect()
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn rope(x: &[f32], cos: &[f32], sin: &[f32], head: usize) -> Vec<f32> {
+    let (mut rotated, half) = (x.to_vec(), cos.len());
+    for head in rotated.chunks_mut(head) {
+        for j in 0..half {
+            let (a, b) = (head[j], head[j + half]);
+            (head[j], head[j + half]) = (a * cos[j] - b * sin[j], b * cos[j] + a * sin[j]);
+        }
+    }
+    rotated
+}
+
+fn attend(q: &[f32], keys: &[&[f32]], values: &[&[f32]], head: usize, scale: f32) -> Vec<f32> {
+    let sharing = q.len() / keys[0].len();
+    let mut output = Vec::with_capacity(q.len());
+    for (index, q) in q.chunks(head).enumerate() {
+        let first = index / sharing * head;
+        let scores: Vec<f64> = keys.iter().map(|key| dot(q, &key[first..]) * f64::from(scale)).collect();
+        let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let weights: Vec<f64> = scores.iter().map(|score| (score - peak).exp()).collect();
+        let total: f64 = weights.iter().sum();
+        output.extend((first..first + head).map(|col| {
+            (weights.iter().zip(values).map(|(weight, value)| weight * f64::from(value[col])).sum::<f64>()
+                / total) as f32
+        }));
+    }
+    output
+}
+
+/// Repeatable random values for the weight or parameter of this name, with `rows` standing in for a
+/// run-time extent. A matrix keeps its input's variance, and a vector is near 1 as a norm's weight is.
+pub fn random_matrix(name: &str, ty: Type, rows: usize) -> Matrix {
+    let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let (centre, deviation) = match ty.fixed_rows() {
+        Some(1) => (1.0, 0.2),
+        Some(_) => (0.0, (ty.cols as f32).powf(-0.5)),
+        None => (0.0, 1.0),
+    };
+    let mut element = || ty.dtype.round(centre + (rng.f32() - 0.5) * 12f32.sqrt() * deviation);
+    (0..ty.fixed_rows().unwrap_or(rows)).map(|_| (0..ty.cols).map(|_| element()).collect()).collect()
+}
+
+/// ‖actual − expected‖ / ‖expected‖, which is infinite if the shapes differ or either holds a NaN.
+pub fn relative_error(actual: &Matrix, expected: &Matrix) -> f64 {
+    if !actual.iter().map(Vec::len).eq(expected.iter().map(Vec::len)) {
+        return f64::INFINITY;
+    }
+    let pairs = actual.iter().flatten().zip(expected.iter().flatten());
+    let (error, size) = pairs.fold((0.0, f64::MIN_POSITIVE), |(error, size), (&actual, &expected)| {
+        (error + f64::from(actual - expected).powi(2), size + f64::from(expected).powi(2))
+    });
+    let ratio = (error / size).sqrt();
+    if ratio.is_nan() { f64::INFINITY } else { ratio }
+}

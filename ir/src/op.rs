@@ -1,0 +1,187 @@
+//! The operations, and the arithmetic of the scalar ones.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString};
+
+use crate::{DType, Rows, Type};
+
+/// What a node computes from its operands.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Op {
+    /// One of the function's parameters, which are numbered in node order.
+    Param,
+    Input(Input),
+    /// The checkpoint's tensor of this name. A vector is a matrix of one row.
+    Weight(String),
+    /// A paged cache of keys or of values, as the previous step left it.
+    Cache(usize),
+    /// A row of numbers that follow from the model's configuration.
+    Table(Vec<Scalar>),
+    Const(Scalar),
+    /// `concat w…` stacks the rows of weights. It happens once, as they load.
+    Concat,
+    Unary(Unary),
+    /// Operands broadcast as [`Type::broadcast_column`] says.
+    Binary(Binary),
+    /// Reduces each run of `group` columns to one.
+    Reduce {
+        kind: Reduce,
+        group: usize,
+    },
+    /// Takes `width` columns.
+    Slice {
+        start: usize,
+        width: usize,
+    },
+    /// `rope x, cos, sin` rotates columns `j` and `j + half` of each head by angle `j`, where `half` is the
+    /// width of `cos`. A head's columns from `2 * half` on pass through.
+    Rope {
+        head: usize,
+    },
+    /// `gather table, index` takes the table's row for each row of the index.
+    Gather,
+    /// `linear x, w` is `x · wᵀ`.
+    Linear,
+    /// `append cache, x` is the cache with each token's row stored at that token's position.
+    Append {
+        head: usize,
+    },
+    /// `attention q, keys, values` is causal attention of each token over its own sequence. Neighbouring
+    /// query heads share a cached head.
+    Attention {
+        head: usize,
+        scale: Scalar,
+    },
+    /// The first result of the module's function with this index.
+    Call(usize),
+    /// `result call` is a later result of a call.
+    Result(usize),
+}
+
+impl Op {
+    /// Whether the value comes from outside the function.
+    pub fn is_external(&self) -> bool {
+        matches!(self, Self::Param | Self::Input(_) | Self::Weight(_) | Self::Cache(_) | Self::Table(_))
+    }
+
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_))
+    }
+
+    /// Whether a hand-written main loop computes the op. A kernel has at most one of these.
+    pub fn is_anchor(&self) -> bool {
+        matches!(self, Self::Linear | Self::Attention { .. })
+    }
+}
+
+/// What the scheduler provides for each step.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumString,
+)]
+#[strum(serialize_all = "snake_case")]
+pub enum Input {
+    TokenIds,
+    /// Each token's position in its sequence.
+    Positions,
+    /// For each output, the row of its token.
+    OutputRows,
+}
+
+impl Input {
+    pub fn ty(self) -> Type {
+        let rows = if self == Self::OutputRows { Rows::Outputs } else { Rows::Tokens };
+        Type::new(DType::I32, rows, 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, EnumIter)]
+#[strum(serialize_all = "lowercase")]
+pub enum Unary {
+    /// Only rounds.
+    Cast,
+    Neg,
+    Exp,
+    Rsqrt,
+    Sigmoid,
+    Tanh,
+    Erf,
+    Sin,
+    Cos,
+}
+
+impl Unary {
+    #[inline]
+    pub fn apply(self, x: f32) -> f32 {
+        match self {
+            Self::Cast => x,
+            Self::Neg => -x,
+            Self::Exp => x.exp(),
+            Self::Rsqrt => x.sqrt().recip(),
+            Self::Sigmoid => (1.0 + (-x).exp()).recip(),
+            Self::Tanh => x.tanh(),
+            Self::Erf => libm::erff(x),
+            Self::Sin => x.sin(),
+            Self::Cos => x.cos(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, EnumIter)]
+#[strum(serialize_all = "lowercase")]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Max,
+}
+
+impl Binary {
+    #[inline]
+    pub fn apply(self, a: f32, b: f32) -> f32 {
+        match self {
+            Self::Add => a + b,
+            Self::Sub => a - b,
+            Self::Mul => a * b,
+            Self::Div => a / b,
+            Self::Max => a.max(b),
+        }
+    }
+
+    pub fn commutes(self) -> bool {
+        matches!(self, Self::Add | Self::Mul | Self::Max)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, EnumIter)]
+#[strum(serialize_all = "lowercase")]
+pub enum Reduce {
+    Mean,
+    /// The largest element.
+    Peak,
+}
+
+impl Reduce {
+    pub fn apply(self, group: &[f32]) -> f32 {
+        match self {
+            Self::Mean => (group.iter().map(|&x| f64::from(x)).sum::<f64>() / group.len() as f64) as f32,
+            Self::Peak => group.iter().copied().fold(f32::NEG_INFINITY, f32::max),
+        }
+    }
+}
+
+/// An f32 that compares and hashes by its bits, so that ops can be keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Scalar(u32);
+
+impl Scalar {
+    pub fn get(self) -> f32 {
+        f32::from_bits(self.0)
+    }
+}
+
+impl From<f32> for Scalar {
+    fn from(value: f32) -> Self {
+        Self(value.to_bits())
+    }
+}

@@ -1,0 +1,1 @@
+//! Ingot's hand-written CUDA kernels.

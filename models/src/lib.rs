@@ -1,0 +1,1 @@
+//! Checkpoint reading and model architectures for Ingot.

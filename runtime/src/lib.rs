@@ -1,0 +1,3 @@
+//! Runs a compiled plan: tokens in, tokens out.
+
+pub mod step;

@@ -1,0 +1,1 @@
+//! Ingot's text handling and OpenAI-compatible HTTP server.
