@@ -1,1 +1,7 @@
-//! Checkpoint reading and model architectures for Ingot.
+//! Reads Hugging Face checkpoints, and traces the models that they describe.
+
+mod json;
+mod weights;
+
+pub use json::read_json;
+pub use weights::{INDEX_FILE, Weights, weight_files};

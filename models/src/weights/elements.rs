@@ -1,0 +1,30 @@
+//! Elements as little-endian bytes, at any alignment.
+
+use half::{bf16, f16};
+use ingot_ir::DType;
+
+pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+    fn each<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+        bytes.as_chunks().0.iter().copied().map(decode).collect()
+    }
+    match dtype {
+        DType::F32 => each(bytes, f32::from_le_bytes),
+        DType::BF16 => each(bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        DType::F16 => each(bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
+        DType::I32 => each(bytes, |bytes| i32::from_le_bytes(bytes) as f32),
+    }
+}
+
+pub fn encode(dtype: DType, values: &[f32], into: &mut [u8]) {
+    fn each<const N: usize>(values: &[f32], into: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {
+        for (bytes, &value) in into.as_chunks_mut().0.iter_mut().zip(values) {
+            *bytes = encode(value);
+        }
+    }
+    match dtype {
+        DType::F32 => each(values, into, f32::to_le_bytes),
+        DType::BF16 => each(values, into, |value| bf16::from_f32(value).to_le_bytes()),
+        DType::F16 => each(values, into, |value| f16::from_f32(value).to_le_bytes()),
+        DType::I32 => each(values, into, |value| (value as i32).to_le_bytes()),
+    }
+}
