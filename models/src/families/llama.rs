@@ -1,0 +1,29 @@
+//! Llama 2 and 3, and the models that share their layout, such as SmolLM2.
+
+use ingot_ir::Tensor;
+use ingot_ir::trace::Rotation;
+use serde_json::{Value, json};
+
+use super::{Family, Scope};
+
+pub const FAMILY: Family = Family { architecture: "LlamaForCausalLM", model_type: "llama", defaults, layer };
+
+fn layer<'t>(layer: &Scope<'t>, x: Tensor<'t>, rotation: Rotation<'t>) -> Tensor<'t> {
+    let attention = layer.at("self_attn");
+    let qkv = attention.queries_keys_values(layer.at("input_layernorm").rms_norm(x));
+    let x = x + attention.attend(qkv, rotation);
+    x + layer.at("mlp").gated_mlp(layer.at("post_attention_layernorm").rms_norm(x))
+}
+
+fn defaults() -> Value {
+    json!({
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_attention_heads": 32,
+        "vocab_size": 32000,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000,
+    })
+}
