@@ -1,1 +1,5 @@
 //! CUDA source generation and compilation for Ingot.
+
+pub mod nvrtc;
+
+pub use nvrtc::Nvrtc;
