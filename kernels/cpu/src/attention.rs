@@ -1,0 +1,221 @@
+//! Causal attention over a paged cache.
+//!
+//! A task takes one cached head and a few consecutive tokens. It widens each page once, and folds it into a
+//! running softmax for every query that shares the head.
+
+use std::array;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ingot_ir::plan::{CacheLayout, PAGE_TOKENS};
+use pulp::{Arch, Simd, WithSimd};
+
+use crate::{Buffer, Threads, convert, math};
+
+/// The most tokens that one [`Span`] should have, so that its queries stay in the first-level cache.
+pub const SPAN_TOKENS: usize = 16;
+
+/// Consecutive tokens of one sequence, whose keys and values are already cached.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// The position of the first token.
+    pub position: usize,
+    /// Where the sequence's pages start in the page table.
+    pub first_page: usize,
+}
+
+pub struct Attention<'a> {
+    pub layout: CacheLayout,
+    pub keys: &'a Buffer,
+    pub values: &'a Buffer,
+    pub page_table: &'a [u32],
+    pub scale: f32,
+    pub query_heads: usize,
+}
+
+/// Where `tokens` of one page and head lie in a cache, in bytes.
+pub fn cached_bytes(layout: CacheLayout, page: usize, head: usize, tokens: Range<usize>) -> Range<usize> {
+    let first = (page * layout.heads + head) * PAGE_TOKENS;
+    let token_bytes = layout.head_size * layout.dtype.bytes();
+    (first + tokens.start) * token_bytes..(first + tokens.end) * token_bytes
+}
+
+impl Attention<'_> {
+    /// `queries` and `out` have a row of f32 for each token of `spans`, which must follow one another.
+    pub fn run(&self, spans: &[Span], queries: &[f32], out: &mut Buffer, threads: &mut Threads) {
+        assert!(spans.is_sorted_by(|a, b| a.rows.end == b.rows.start), "spans must follow one another");
+        let CacheLayout { heads, head_size, .. } = self.layout;
+        let sharing = self.query_heads / heads;
+        // Whole vectors of any width. The padding holds zeros.
+        let stride = head_size.next_multiple_of(16);
+        threads.run(spans.len() * heads, &|task, scratch| {
+            // Later tokens see more keys, so they start first.
+            let (span, head) = (&spans[spans.len() - 1 - task / heads], task % heads);
+            let count = span.rows.len() * sharing;
+            let columns = |query: usize| {
+                let row = span.rows.start - spans[0].rows.start + query / sharing;
+                let start = (row * self.query_heads + head * sharing + query % sharing) * head_size;
+                start..start + head_size
+            };
+
+            let floats = scratch.floats(2 * (PAGE_TOKENS + count) * stride + 2 * count);
+            let (page, floats) = floats.split_at_mut(2 * PAGE_TOKENS * stride);
+            floats.fill(0.0);
+            let (padded, floats) = floats.split_at_mut(count * stride);
+            let (sums, softmaxes) = floats.split_at_mut(count * stride);
+            let softmaxes: &mut [Softmax] = cast_slice_mut(softmaxes);
+            softmaxes.fill(Softmax { peak: f32::MIN, total: 0.0 });
+            for (query, padded) in padded.chunks_exact_mut(stride).enumerate() {
+                padded[..head_size].copy_from_slice(&queries[columns(query)]);
+            }
+
+            Arch::new().dispatch(Task {
+                attention: self,
+                span,
+                head,
+                page,
+                queries: padded,
+                sums,
+                softmaxes,
+            });
+
+            for (query, (sums, softmax)) in sums.chunks_exact(stride).zip(softmaxes).enumerate() {
+                // SAFETY: `out` is borrowed exclusively, and no other task has this row and this head.
+                let out = unsafe { out.claim::<f32>(columns(query)) };
+                out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / softmax.total);
+            }
+        });
+    }
+
+    /// Widens the first `tokens` rows of a page. Later ones may hold anything, and are never read.
+    fn widen_page(&self, cache: &Buffer, page: usize, head: usize, tokens: usize, out: &mut [f32]) {
+        let CacheLayout { dtype, head_size, .. } = self.layout;
+        let stored = cache.get(cached_bytes(self.layout, page, head, 0..tokens));
+        let stride = out.len() / PAGE_TOKENS;
+        if stride == head_size {
+            return convert::widen(dtype, stored, &mut out[..tokens * stride]);
+        }
+        for (stored, out) in stored.chunks_exact(stored.len() / tokens).zip(out.chunks_exact_mut(stride)) {
+            convert::widen(dtype, stored, &mut out[..head_size]);
+            out[head_size..].fill(0.0);
+        }
+    }
+}
+
+/// One query's softmax over the pages so far.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Softmax {
+    peak: f32,
+    total: f32,
+}
+
+impl Softmax {
+    /// Turns scores into weights, and returns the factor that brings earlier weights into line with them.
+    #[inline(always)]
+    fn absorb(&mut self, scores: &mut [f32; PAGE_TOKENS]) -> f32 {
+        let peak = self.peak.max(math::peak(scores));
+        for score in scores.iter_mut() {
+            *score = math::exp(*score - peak);
+        }
+        let decay = math::exp(self.peak - peak);
+        *self = Self { peak, total: self.total * decay + math::reduce(scores, 0.0, |x| x, |a, b| a + b) };
+        decay
+    }
+}
+
+struct Task<'a> {
+    attention: &'a Attention<'a>,
+    span: &'a Span,
+    head: usize,
+    /// Room for one page's keys and values.
+    page: &'a mut [f32],
+    queries: &'a [f32],
+    sums: &'a mut [f32],
+    softmaxes: &'a mut [Softmax],
+}
+
+impl WithSimd for Task<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { attention, span, head, page, queries, sums, softmaxes } = self;
+        let (keys, values) = page.split_at_mut(page.len() / 2);
+        let (queries, sums): (&[S::f32s], &mut [S::f32s]) = (cast_slice(queries), cast_slice_mut(sums));
+        let (vectors, sharing) = (queries.len() / softmaxes.len(), softmaxes.len() / span.rows.len());
+        let end = span.position + span.rows.len();
+        for start in (0..end).step_by(PAGE_TOKENS) {
+            let page = attention.page_table[span.first_page + start / PAGE_TOKENS] as usize;
+            let tokens = PAGE_TOKENS.min(end - start);
+            attention.widen_page(attention.keys, page, head, tokens, keys);
+            attention.widen_page(attention.values, page, head, tokens, values);
+            let (keys, values) = (cast_slice(keys), cast_slice(values));
+            let rows = queries.chunks_exact(vectors).zip(sums.chunks_exact_mut(vectors));
+            for (index, ((query, sums), softmax)) in rows.zip(&mut *softmaxes).enumerate() {
+                let visible = tokens.min((span.position + index / sharing + 1).saturating_sub(start));
+                let mut scores = [f32::NEG_INFINITY; PAGE_TOKENS];
+                let done = score::<S, 8>(simd, query, keys, attention.scale, &mut scores[..visible], 0);
+                score::<S, 1>(simd, query, keys, attention.scale, &mut scores[..visible], done);
+                let decay = softmax.absorb(&mut scores);
+                let done = blend::<S, 8>(simd, &scores[..visible], values, decay, sums, 0);
+                blend::<S, 1>(simd, &scores[..visible], values, decay, sums, done);
+            }
+        }
+    }
+}
+
+/// Scores keys from `first` on, `KEYS` at a time, and returns where it stopped.
+#[inline(always)]
+fn score<S: Simd, const KEYS: usize>(
+    simd: S,
+    query: &[S::f32s],
+    keys: &[S::f32s],
+    scale: f32,
+    scores: &mut [f32],
+    mut first: usize,
+) -> usize {
+    for scores in scores[first..].as_chunks_mut::<KEYS>().0 {
+        let keys: [_; KEYS] = array::from_fn(|key| &keys[(first + key) * query.len()..][..query.len()]);
+        let mut sums = [simd.splat_f32s(0.0); KEYS];
+        for (index, &query) in query.iter().enumerate() {
+            for (sum, key) in sums.iter_mut().zip(keys) {
+                *sum = simd.mul_add_e_f32s(query, key[index], *sum);
+            }
+        }
+        for (score, sum) in scores.iter_mut().zip(sums) {
+            *score = simd.reduce_sum_f32s(sum) * scale;
+        }
+        first += KEYS;
+    }
+    first
+}
+
+/// Decays the sums from `first` on and adds the weighted values, `WIDTH` vectors at a time. Returns where
+/// it stopped.
+#[inline(always)]
+fn blend<S: Simd, const WIDTH: usize>(
+    simd: S,
+    weights: &[f32],
+    values: &[S::f32s],
+    decay: f32,
+    sums: &mut [S::f32s],
+    mut first: usize,
+) -> usize {
+    let vectors = sums.len();
+    for out in sums[first..].as_chunks_mut::<WIDTH>().0 {
+        let mut sums = *out;
+        for sum in &mut sums {
+            *sum = simd.mul_f32s(*sum, simd.splat_f32s(decay));
+        }
+        for (&weight, value) in weights.iter().zip(values.chunks_exact(vectors)) {
+            for (sum, &value) in sums.iter_mut().zip(&value[first..first + WIDTH]) {
+                *sum = simd.mul_add_e_f32s(simd.splat_f32s(weight), value, *sum);
+            }
+        }
+        *out = sums;
+        first += WIDTH;
+    }
+    first
+}
