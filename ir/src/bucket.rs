@@ -1,5 +1,8 @@
 //! The sizes that a graph is specialised to.
 
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
@@ -46,5 +49,21 @@ impl Bucket {
 
     pub fn bytes(self, ty: Type) -> usize {
         self.rows(ty.rows) * ty.row_bytes()
+    }
+}
+
+/// Reads `decode:TOKENS`, `mixed:TOKENS` or `mixed:TOKENS:OUTPUTS`.
+impl FromStr for Bucket {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = || match text.split(':').collect::<Vec<_>>()[..] {
+            ["decode", tokens] => Some(Self::decode(tokens.parse().ok()?)),
+            ["mixed", tokens] => Some(Self::mixed(tokens.parse().ok()?, usize::MAX)),
+            ["mixed", tokens, outputs] => Some(Self::mixed(tokens.parse().ok()?, outputs.parse().ok()?)),
+            _ => None,
+        };
+        parse()
+            .with_context(|| format!("`{text}` is not a bucket such as decode:8, mixed:512 or mixed:512:8"))
     }
 }

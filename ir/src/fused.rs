@@ -1,1 +1,146 @@
-//! Views of a fused kernel.
+//! What may share a kernel with a matmul. The fuser applies these rules, and code generation relies on them.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::{Function, Op, Value};
+
+/// The most columns of a matmul's product that an epilogue may need side by side.
+pub const MAX_TILE_SPAN: usize = 128;
+
+/// A GPU matmul has a prologue only if all its input, of this many rows and bytes at most, is staged at once.
+pub const MAX_PROLOGUE_ROWS: usize = 16;
+pub const MAX_PROLOGUE_BYTES: usize = 32 * 1024;
+
+/// The columns of a matmul's product that a value in its epilogue is computed from.
+///
+/// Column `c` of `width` reads column `tap + c` for each tap, and perhaps their neighbours and partners. A
+/// value that is narrower than `width` has one column for each group that was reduced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// Ascending. A gated activation has two.
+    pub taps: Vec<usize>,
+    pub width: usize,
+    /// The widest group of columns that is reduced on the way: a power of two.
+    pub group: usize,
+    pub pairing: Option<Pairing>,
+}
+
+/// In each head, column `j` needs column `j + half`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pairing {
+    pub head: usize,
+    pub half: usize,
+}
+
+/// Some of a matmul's columns, and the results that are computed from them.
+#[derive(Clone, Debug)]
+pub struct Section {
+    pub footprint: Footprint,
+    pub results: Vec<Value>,
+}
+
+impl Footprint {
+    /// The footprint of `value`, given those of the values already in the epilogue, or `None` if one tile
+    /// of the product is not enough to compute it.
+    pub fn of(function: &Function, value: Value, known: &BTreeMap<Value, Footprint>) -> Option<Footprint> {
+        let node = &function[value];
+        let inside = || node.operands.iter().filter(|operand| known.contains_key(operand));
+        let read = || inside().map(|operand| known[operand].clone());
+        let cols = || inside().map(|&operand| function[operand].ty.cols).max();
+        let footprint = match node.op {
+            Op::Linear => Self { taps: vec![0], width: node.ty.cols, group: 1, pairing: None },
+            Op::Unary(_) | Op::Append { .. } => read().next()?,
+            Op::Binary(_) if cols() == Some(node.ty.cols) => read().next()?.union(&read().next_back()?)?,
+            Op::Slice { start, width } => {
+                let whole = read().find(|whole| whole.group == 1 && whole.pairing.is_none())?;
+                Self { taps: whole.taps.iter().map(|tap| tap + start).collect(), width, ..whole }
+            }
+            Op::Reduce { group, .. } if group.is_power_of_two() => {
+                let wide = read().find(|wide| Some(wide.width) == cols())?;
+                Self { group: wide.group.max(group), ..wide }
+            }
+            Op::Rope { head } if inside().eq(&node.operands[..1]) => {
+                let wide = read().find(|wide| wide.width == node.ty.cols)?;
+                let pairing = Some(Pairing { head, half: function[node.operands[1]].ty.cols });
+                wide.union(&Self { pairing, ..wide.clone() })?
+            }
+            _ => return None,
+        };
+        footprint.fits_a_tile().then_some(footprint)
+    }
+
+    /// Whether a tile can hold a few columns from each half of a head instead of the whole head.
+    pub fn splits_heads(&self) -> bool {
+        self.group == 1 && self.pairing.is_some_and(|pairing| pairing.head == 2 * pairing.half)
+    }
+
+    /// The fewest columns of the product that a tile must hold.
+    pub fn span(&self) -> usize {
+        let paired = if self.splits_heads() { 2 } else { self.pairing.map_or(1, |pairing| pairing.head) };
+        self.taps.len() * paired.max(self.group)
+    }
+
+    fn fits_a_tile(&self) -> bool {
+        let taps_are_apart = self.taps.iter().tuple_windows().all(|(low, high)| low + self.width <= *high);
+        let heads_tile =
+            self.splits_heads() || self.pairing.is_none_or(|pairing| pairing.head.is_power_of_two());
+        self.taps.len() <= 2 && taps_are_apart && heads_tile && self.span() <= MAX_TILE_SPAN
+    }
+
+    fn union(&self, other: &Self) -> Option<Self> {
+        let pairings = self.pairing.iter().chain(&other.pairing);
+        (self.width == other.width && pairings.clone().all_equal()).then(|| Self {
+            taps: self.taps.iter().merge(&other.taps).dedup().copied().collect(),
+            width: self.width,
+            group: self.group.max(other.group),
+            pairing: pairings.copied().next(),
+        })
+    }
+}
+
+impl Section {
+    /// Groups `results` so that those which read the same columns share their tiles.
+    pub fn all(
+        results: impl IntoIterator<Item = Value>,
+        footprints: &BTreeMap<Value, Footprint>,
+    ) -> Vec<Section> {
+        let mut sections: Vec<Section> = Vec::new();
+        for result in results {
+            let footprint = &footprints[&result];
+            let shared = sections
+                .iter_mut()
+                .filter(|section| section.footprint.taps == footprint.taps)
+                .find_map(|section| {
+                    Some((section.footprint.union(footprint).filter(Footprint::fits_a_tile)?, section))
+                });
+            match shared {
+                Some((union, section)) => {
+                    section.footprint = union;
+                    section.results.push(result);
+                }
+                None => sections.push(Section { footprint: footprint.clone(), results: vec![result] }),
+            }
+        }
+        sections
+    }
+}
+
+impl Function {
+    /// The `linear` or `attention` of a fused kernel.
+    pub fn anchor(&self) -> Option<Value> {
+        self.values().find(|&value| self[value].op.is_anchor())
+    }
+
+    /// The footprint of the `linear` at `anchor`, and of everything after it in a fused kernel.
+    pub fn footprints(&self, anchor: Value) -> BTreeMap<Value, Footprint> {
+        let mut footprints = BTreeMap::new();
+        for value in self.values().skip(anchor.index()) {
+            if let Some(footprint) = Footprint::of(self, value, &footprints) {
+                footprints.insert(value, footprint);
+            }
+        }
+        footprints
+    }
+}

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use crate::{DType, Function, Module, Node, Op, Rows, Type, Value};
+use crate::{DType, Function, Input, Module, Node, Op, Rows, Type, Value};
 
 /// Keeps every product of two extents far from overflow.
 const MAX_EXTENT: usize = 1 << 24;
@@ -49,8 +49,13 @@ impl Op {
             (Op::Gather, [table, index])
                 if table.dtype == dtype && index.dtype == DType::I32 && index.cols == 1 =>
             {
-                ensure!(index.is_activation(), "the index must have a row for each token or output");
-                ensure!(matches!(table.rows, Rows::Tokens | Rows::Fixed(_)), "cannot gather from {table}");
+                ensure!(
+                    matches!(
+                        (table.rows, index.rows),
+                        (Rows::Fixed(_), Rows::Tokens) | (Rows::Tokens, Rows::Outputs)
+                    ),
+                    "tokens index weights and outputs index tokens, so {index} cannot index {table}"
+                );
                 ty(index.rows, table.cols)
             }
             (Op::Linear, [x, w]) if x.is_activation() && (x.dtype, x.cols) == (w.dtype, w.cols) => {
@@ -146,7 +151,7 @@ impl Function {
         let mut caches =
             self.nodes().filter(|(_, node)| matches!(node.op, Op::Cache(_))).map(|(_, node)| &node.op);
         ensure!(caches.all_unique(), "a cache is named twice");
-        for (_, node) in self.nodes() {
+        for (value, node) in self.nodes() {
             match (&node.op, &node.operands[..]) {
                 (Op::Linear, [_, weight]) => ensure!(is_stored(weight), "`linear` needs a stored weight"),
                 (Op::Concat, parts) => {
@@ -171,6 +176,10 @@ impl Function {
                         caches.iter().all(is_appended),
                         "`attention` needs caches appended with head={head}"
                     );
+                }
+                (Op::Input(Input::OutputRows), _) => {
+                    let only_gathers = self.users(value).all(|user| self[user].op == Op::Gather);
+                    ensure!(only_gathers, "`output_rows` can only index a `gather`");
                 }
                 _ => {}
             }

@@ -1,1 +1,16 @@
-//! Ingot's compiler passes.
+//! Ingot's compiler passes, from a traced module to a plan. docs/architecture.md says how they fit together.
+
+mod buckets;
+mod canonicalise;
+mod fuse;
+mod lower;
+mod memory;
+mod merge;
+mod pipeline;
+mod rewrite;
+mod rule;
+mod specialise;
+
+pub use buckets::default_buckets;
+pub use pipeline::{Optimised, Options, Pass, compile, compile_noting};
+pub use rule::{Fired, Rule};

@@ -1,0 +1,84 @@
+//! Chooses among equivalent forms of each function by what they cost once fused.
+//!
+//! egg's own extractors price a tree, node by node. What a form costs here depends on the kernels that it
+//! fuses into, perhaps with the previous layer, so each candidate is priced by fusing the whole module.
+
+mod alternatives;
+mod rules;
+
+use egg::Id;
+use ingot_ir::{Bucket, Module, Op, Target};
+use itertools::Itertools;
+
+use self::alternatives::{Alternatives, Selection};
+use self::rules::Term;
+use crate::{Fired, fuse};
+
+/// A rewrite changes rounding, so it has to gain more than the cost model's own rounding does.
+const LEAST_GAIN_NS: f64 = 10.0;
+
+/// Choices further apart than this, in the function's order, are taken not to affect each other.
+const NEIGHBOURS: usize = 3;
+
+pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) -> Module {
+    let price = |module: &Module| {
+        fuse::partition(&shortened(module).inlined().without_dead_code(), bucket, target).ns
+    };
+    let mut best = module.clone();
+    for (index, function) in module.functions.iter().chain([&module.main]).enumerate() {
+        let alternatives = Alternatives::new(function);
+        let with = |selection: &Selection| {
+            let mut candidate = best.clone();
+            *candidate.functions.get_mut(index).unwrap_or(&mut candidate.main) =
+                alternatives.extract(selection);
+            candidate
+        };
+        let selection = descend(&alternatives.choices().collect_vec(), |selection| price(&with(selection)));
+        if !selection.is_empty() {
+            fired.extend(selection.values().map(Alternatives::rule_behind));
+            best = with(&selection);
+        }
+    }
+    best
+}
+
+/// Starting from the original, takes the best move from each choice in turn. A move is that choice, alone
+/// or with a neighbour, since some pay only together.
+fn descend(choices: &[(Id, &Term)], price: impl Fn(&Selection) -> f64) -> Selection {
+    let mut best = Selection::new();
+    if choices.is_empty() {
+        return best;
+    }
+    let mut best_ns = price(&best);
+    for (index, first) in choices.iter().enumerate() {
+        let start = best.clone();
+        for second in choices[index..].iter().take(NEIGHBOURS + 1) {
+            let mut candidate = start.clone();
+            candidate.extend([first, second].map(|&(class, term)| (class, term.clone())));
+            let ns = price(&candidate);
+            if ns + LEAST_GAIN_NS < best_ns {
+                (best, best_ns) = (candidate, ns);
+            }
+        }
+    }
+    best
+}
+
+/// Skips all but two of each run of calls to one layer. Two show every boundary that the others have.
+fn shortened(module: &Module) -> Module {
+    let main = module.main.rebuild(|main, _, node| {
+        let previous_layer = |operands: &[_]| {
+            let is_same_layer = |&operand: &_| main[operand].op == node.op;
+            operands.iter().copied().find(is_same_layer)
+        };
+        let is_simple_call =
+            matches!(node.op, Op::Call(callee) if module.functions[callee].results.len() == 1);
+        match previous_layer(&node.operands) {
+            Some(previous) if is_simple_call && previous_layer(&main[previous].operands).is_some() => {
+                previous
+            }
+            _ => main.keep(node),
+        }
+    });
+    Module { bucket: module.bucket, functions: module.functions.clone(), main: main.without_dead_code() }
+}
