@@ -4,6 +4,8 @@ mod checkpoint;
 mod dummy;
 mod elements;
 mod files;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::path::Path;
