@@ -3,7 +3,6 @@
 //! A task takes one cached head and a few consecutive tokens. It widens each page once, and folds it into a
 //! running softmax for every query that shares the head.
 
-use std::array;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -59,13 +58,14 @@ impl Attention<'_> {
                 start..start + head_size
             };
 
-            let floats = scratch.floats(2 * (PAGE_TOKENS + count) * stride + 2 * count);
-            let (page, floats) = floats.split_at_mut(2 * PAGE_TOKENS * stride);
+            let floats =
+                scratch.floats((PAGE_TOKENS + 2 * count) * stride + count * size_of::<Softmax>() / 4);
+            let (page, floats) = floats.split_at_mut(PAGE_TOKENS * stride);
             floats.fill(0.0);
             let (padded, floats) = floats.split_at_mut(count * stride);
             let (sums, softmaxes) = floats.split_at_mut(count * stride);
             let softmaxes: &mut [Softmax] = cast_slice_mut(softmaxes);
-            softmaxes.fill(Softmax { peak: f32::MIN, total: 0.0 });
+            softmaxes.iter_mut().for_each(|softmax| softmax.peak = f32::MIN);
             for (query, padded) in padded.chunks_exact_mut(stride).enumerate() {
                 padded[..head_size].copy_from_slice(&queries[columns(query)]);
             }
@@ -107,21 +107,23 @@ impl Attention<'_> {
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Softmax {
+    /// The current page's scores, until [`Self::absorb`] makes weights of them.
+    weights: [f32; PAGE_TOKENS],
     peak: f32,
     total: f32,
+    /// What brings the earlier pages' weights into line with the current one's.
+    decay: f32,
 }
 
 impl Softmax {
-    /// Turns scores into weights, and returns the factor that brings earlier weights into line with them.
     #[inline(always)]
-    fn absorb(&mut self, scores: &mut [f32; PAGE_TOKENS]) -> f32 {
-        let peak = self.peak.max(math::peak(scores));
-        for score in scores.iter_mut() {
-            *score = math::exp(*score - peak);
+    fn absorb(&mut self) {
+        let peak = self.peak.max(math::peak(&self.weights));
+        for weight in &mut self.weights {
+            *weight = math::exp(*weight - peak);
         }
-        let decay = math::exp(self.peak - peak);
-        *self = Self { peak, total: self.total * decay + math::reduce(scores, 0.0, |x| x, |a, b| a + b) };
-        decay
+        (self.decay, self.peak) = (math::exp(self.peak - peak), peak);
+        self.total = self.total * self.decay + math::reduce(&self.weights, 0.0, |x| x, |a, b| a + b);
     }
 }
 
@@ -129,7 +131,7 @@ struct Task<'a> {
     attention: &'a Attention<'a>,
     span: &'a Span,
     head: usize,
-    /// Room for one page's keys and values.
+    /// Holds a page's keys and then its values, since both would crowd the first-level cache.
     page: &'a mut [f32],
     queries: &'a [f32],
     sums: &'a mut [f32],
@@ -141,26 +143,47 @@ impl WithSimd for Task<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
+        // The usual head sizes become constants, so that their loops unroll.
+        match self.queries.len() / self.softmaxes.len() {
+            64 => self.attend(simd, 64 / S::F32_LANES),
+            128 => self.attend(simd, 128 / S::F32_LANES),
+            stride => self.attend(simd, stride / S::F32_LANES),
+        }
+    }
+}
+
+impl Task<'_> {
+    /// `vectors` is the length of a padded head.
+    #[inline(always)]
+    fn attend<S: Simd>(self, simd: S, vectors: usize) {
         let Self { attention, span, head, page, queries, sums, softmaxes } = self;
-        let (keys, values) = page.split_at_mut(page.len() / 2);
         let (queries, sums): (&[S::f32s], &mut [S::f32s]) = (cast_slice(queries), cast_slice_mut(sums));
-        let (vectors, sharing) = (queries.len() / softmaxes.len(), softmaxes.len() / span.rows.len());
+        let sharing = softmaxes.len() / span.rows.len();
         let end = span.position + span.rows.len();
         for start in (0..end).step_by(PAGE_TOKENS) {
-            let page = attention.page_table[span.first_page + start / PAGE_TOKENS] as usize;
+            let number = attention.page_table[span.first_page + start / PAGE_TOKENS] as usize;
             let tokens = PAGE_TOKENS.min(end - start);
-            attention.widen_page(attention.keys, page, head, tokens, keys);
-            attention.widen_page(attention.values, page, head, tokens, values);
-            let (keys, values) = (cast_slice(keys), cast_slice(values));
-            let rows = queries.chunks_exact(vectors).zip(sums.chunks_exact_mut(vectors));
-            for (index, ((query, sums), softmax)) in rows.zip(&mut *softmaxes).enumerate() {
-                let visible = tokens.min((span.position + index / sharing + 1).saturating_sub(start));
-                let mut scores = [f32::NEG_INFINITY; PAGE_TOKENS];
-                let done = score::<S, 8>(simd, query, keys, attention.scale, &mut scores[..visible], 0);
-                score::<S, 1>(simd, query, keys, attention.scale, &mut scores[..visible], done);
-                let decay = softmax.absorb(&mut scores);
-                let done = blend::<S, 8>(simd, &scores[..visible], values, decay, sums, 0);
-                blend::<S, 1>(simd, &scores[..visible], values, decay, sums, done);
+            let visible =
+                |query: usize| tokens.min((span.position + query / sharing + 1).saturating_sub(start));
+
+            attention.widen_page(attention.keys, number, head, tokens, page);
+            for (index, softmax) in softmaxes.iter_mut().enumerate() {
+                let query = &queries[index * vectors..][..vectors];
+                let (scores, hidden) = softmax.weights.split_at_mut(visible(index));
+                hidden.fill(f32::NEG_INFINITY);
+                let done = score::<S, 8>(simd, query, cast_slice(page), attention.scale, scores, 0);
+                score::<S, 1>(simd, query, cast_slice(page), attention.scale, scores, done);
+            }
+            for softmax in softmaxes.iter_mut() {
+                softmax.absorb();
+            }
+
+            attention.widen_page(attention.values, number, head, tokens, page);
+            for (index, softmax) in softmaxes.iter().enumerate() {
+                let (sums, weights) =
+                    (&mut sums[index * vectors..][..vectors], &softmax.weights[..visible(index)]);
+                let done = blend::<S, 8>(simd, weights, cast_slice(page), softmax.decay, sums, 0);
+                blend::<S, 1>(simd, weights, cast_slice(page), softmax.decay, sums, done);
             }
         }
     }
@@ -177,11 +200,11 @@ fn score<S: Simd, const KEYS: usize>(
     mut first: usize,
 ) -> usize {
     for scores in scores[first..].as_chunks_mut::<KEYS>().0 {
-        let keys: [_; KEYS] = array::from_fn(|key| &keys[(first + key) * query.len()..][..query.len()]);
+        let keys = &keys[first * query.len()..][..KEYS * query.len()];
         let mut sums = [simd.splat_f32s(0.0); KEYS];
-        for (index, &query) in query.iter().enumerate() {
-            for (sum, key) in sums.iter_mut().zip(keys) {
-                *sum = simd.mul_add_e_f32s(query, key[index], *sum);
+        for (index, &part) in query.iter().enumerate() {
+            for (key, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.mul_add_e_f32s(part, keys[key * query.len() + index], *sum);
             }
         }
         for (score, sum) in scores.iter_mut().zip(sums) {

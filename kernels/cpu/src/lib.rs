@@ -18,10 +18,17 @@ pub use threads::{Scratch, Threads};
 /// Runs plain loops compiled for the widest vectors that this processor has.
 macro_rules! vectorised {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 use vectorised;
+
+/// The bound makes the closure `FnOnce`. Any other kind is called through a shim that is not inlined, and
+/// so loses the wider vectors.
+#[inline(always)]
+fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(body)
+}

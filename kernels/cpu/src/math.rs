@@ -47,8 +47,12 @@ pub fn reduce<T: Copy>(
             *lane = combine(*lane, map(x));
         }
     }
-    let body = lanes.into_iter().fold(identity, &combine);
-    tail.iter().fold(body, |total, &x| combine(total, map(x)))
+    for half in [LANES / 2, LANES / 4, LANES / 8, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    tail.iter().fold(lanes[0], |total, &x| combine(total, map(x)))
 }
 
 #[cfg(test)]

@@ -7,9 +7,14 @@ use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
 
 use super::PANELS;
+use crate::buffer::prefetch;
 
 /// The most rows in a tile. Their twelve sums leave four of AVX2's registers for the operands.
 const TILE_ROWS: usize = 6;
+
+/// How far ahead weights are requested. With a few rows of arithmetic between loads, the processor's own
+/// prefetcher falls behind.
+const PREFETCH_COLS: usize = 64;
 
 /// How a panel stores each column.
 pub trait Encoding {
@@ -91,7 +96,6 @@ type Sums<S> = [[<S as Simd>::f32s; 2]; PANELS];
 
 /// Multiplies `ROWS` rows by `WIDTH` panels from `first` on, with every sum in a register.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices walk several arrays, and unroll")]
 fn tile<S: Simd, E: Encoding, const ROWS: usize, const WIDTH: usize>(
     simd: S,
     x: &[f32],
@@ -105,6 +109,7 @@ fn tile<S: Simd, E: Encoding, const ROWS: usize, const WIDTH: usize>(
     let mut sums = [[[simd.splat_f32s(0.0); 2]; WIDTH]; ROWS];
     for col in 0..cols {
         for panel in 0..WIDTH {
+            prefetch(panels[panel].as_ptr().wrapping_add(col + PREFETCH_COLS));
             let weights = E::widen(simd, panels[panel][col]);
             for row in 0..ROWS {
                 let x = simd.splat_f32s(x[row][col]);
