@@ -2,4 +2,7 @@
 
 pub mod artifact;
 pub mod cpu;
+pub mod engine;
+pub mod request;
+pub mod scheduler;
 pub mod step;

@@ -1,0 +1,243 @@
+//! One request's progress, and its part in each step.
+
+use std::mem;
+
+use super::edits::Edits;
+use super::pool::{Admission, PageTable, Pool};
+use super::{Batch, Room};
+use crate::request::{Event, Finish, InvalidRequest, Request};
+use crate::step::{Capacity, Chunk, Draw, Logprobs, MAX_EDITS, Output, Sample, Step, Token};
+
+/// Identifies a sequence, and orders it among the others: the least is served first and preempted last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId {
+    priority: i64,
+    arrival: u64,
+}
+
+/// A request that is known to be valid.
+pub struct Sequence {
+    id: SequenceId,
+    /// Its prompt has moved to `tokens`.
+    request: Request,
+    /// The prompt, then every committed draw.
+    tokens: Vec<u32>,
+    prompt_length: usize,
+    /// Launched steps cache the keys and values of this many tokens.
+    scheduled: usize,
+    pages: PageTable,
+    started: bool,
+    /// Draws that are launched but not committed.
+    draws_in_flight: usize,
+    /// Which output of its step the latest draw is.
+    latest_output: u32,
+    /// Launched steps score the token after each of this many prompt positions.
+    scored: usize,
+    prompt_logprobs: Vec<Logprobs>,
+    edits: Edits,
+    allowed: Option<Vec<u32>>,
+    /// What the grammar allows next, once that is known.
+    grammar_mask: Option<Vec<u32>>,
+}
+
+impl Sequence {
+    /// `arrival` must grow from each sequence to the next.
+    pub fn new(mut request: Request, arrival: u64, capacity: &Capacity) -> Result<Box<Self>, InvalidRequest> {
+        request.check(capacity)?;
+        let edits = Edits::new(&request);
+        let tokens = mem::take(&mut request.prompt);
+        Ok(Box::new(Self {
+            id: SequenceId { priority: request.priority, arrival },
+            prompt_length: tokens.len(),
+            tokens,
+            scheduled: 0,
+            pages: PageTable::new(request.cache_salt.clone()),
+            started: false,
+            draws_in_flight: 0,
+            latest_output: 0,
+            scored: 0,
+            prompt_logprobs: Vec::new(),
+            edits,
+            allowed: request.allowed_tokens.take().map(|tokens| bit_set(&tokens, capacity.vocabulary)),
+            grammar_mask: None,
+            request,
+        }))
+    }
+
+    pub fn id(&self) -> SequenceId {
+        self.id
+    }
+
+    /// Counts the draws in flight too.
+    fn length(&self) -> usize {
+        self.tokens.len() + self.draws_in_flight
+    }
+
+    /// Whether a draw depends on the one before, which must then reach the host first.
+    pub(super) fn needs_history(&self) -> bool {
+        self.edits.has_penalties() || !self.request.bad_words.is_empty() || self.request.grammar.is_some()
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        let all_drawn = self.length() == self.prompt_length + self.request.max_tokens;
+        let awaits_draw = self.draws_in_flight > 0 && self.needs_history();
+        let awaits_mask = self.request.grammar.is_some() && self.grammar_mask.is_none();
+        !(all_drawn || awaits_draw || awaits_mask)
+    }
+
+    pub(super) fn allow(&mut self, mask: Vec<u32>) {
+        self.grammar_mask = Some(mask);
+    }
+
+    fn is_scoring(&self) -> bool {
+        self.request.prompt_logprobs.is_some() && self.scored + 1 < self.prompt_length
+    }
+
+    /// Takes pages for every token so far, so that a prefill never runs out halfway.
+    pub(super) fn admit(&mut self, pool: &mut Pool, events: &mut Vec<(SequenceId, Event)>) -> Admission {
+        // A cached position yields no logits, so those that need them are computed again.
+        let reusable = if self.is_scoring() { self.scored } else { self.tokens.len() - 1 };
+        let length = self.length();
+        let admission = pool.admit(&mut self.pages, &self.tokens[..reusable], length);
+        if let Admission::Granted { cached_tokens } = admission {
+            self.scheduled = cached_tokens;
+            if !mem::replace(&mut self.started, true) {
+                events.push((self.id, Event::Started { cached_tokens }));
+            }
+        }
+        admission
+    }
+
+    pub(super) fn reserve(&mut self, pool: &mut Pool) -> bool {
+        let length = self.length();
+        pool.grow(&mut self.pages, length)
+    }
+
+    pub(super) fn publish(&mut self, pool: &mut Pool) {
+        pool.publish(&mut self.pages, &self.tokens[..self.scheduled.min(self.tokens.len())]);
+    }
+
+    pub(super) fn release(&mut self, pool: &mut Pool) {
+        self.publish(pool);
+        pool.release(mem::replace(&mut self.pages, PageTable::new(self.request.cache_salt.clone())));
+        self.scheduled = 0;
+    }
+
+    /// Adds as much of the sequence as fits in `room`, which has space for at least one token and output.
+    pub(super) fn add_chunk(&mut self, batch: &mut Batch, room: Room) {
+        let step = &mut batch.step;
+        let bans = self.request.stop_tokens.len() + self.request.bad_words.len();
+        if !step.edits.is_empty() && step.edits.len() + self.edits.len() + bans > MAX_EDITS {
+            return;
+        }
+        let (start, first_row) = (self.scheduled, step.tokens.len());
+        let mut end = self.length().min(start + room.tokens);
+        if self.is_scoring() {
+            end = end.min(self.scored + room.outputs);
+        }
+        self.scheduled = end;
+        batch.prompt_tokens += end.min(self.prompt_length).saturating_sub(start);
+
+        let in_flight = Token::Sampled { output: self.latest_output };
+        step.tokens
+            .extend((start..end).map(|at| self.tokens.get(at).map_or(in_flight, |&id| Token::Known(id))));
+        let first_page = step.pages.len();
+        step.pages.extend_from_slice(self.pages.covering(end));
+        let rows = first_row..step.tokens.len();
+        step.chunks.push(Chunk { rows, position: start, pages: first_page..step.pages.len() });
+
+        while self.is_scoring() && self.scored < end {
+            step.outputs.push(Output {
+                row: first_row + self.scored - start,
+                forced: Some(self.tokens[self.scored + 1]),
+                logprobs: self.request.prompt_logprobs,
+                ..Output::default()
+            });
+            self.scored += 1;
+        }
+        if end == self.length() {
+            self.add_draw(step);
+            batch.draws += 1;
+        }
+        batch.owners.resize(step.outputs.len(), self.id);
+    }
+
+    fn add_draw(&mut self, step: &mut Step) {
+        let first_edit = step.edits.len();
+        self.edits.write(self.banned_tokens(), &mut step.edits);
+        let key = mix(mix(self.request.draw.key).wrapping_add(self.length() as u64));
+        let output = Output {
+            row: step.tokens.len() - 1,
+            draw: Draw { key, ..self.request.draw },
+            forced: None,
+            logprobs: self.request.logprobs,
+            edits: first_edit..step.edits.len(),
+            mask: self.add_mask(&mut step.masks),
+        };
+        self.latest_output = step.outputs.len() as u32;
+        self.draws_in_flight += 1;
+        step.outputs.push(output);
+    }
+
+    fn banned_tokens(&self) -> Vec<u32> {
+        let too_early = self.length() - self.prompt_length < self.request.min_tokens;
+        let mut banned = if too_early { self.request.stop_tokens.clone() } else { Vec::new() };
+        let output = &self.tokens[self.prompt_length..];
+        let words = self.request.bad_words.iter().filter_map(|word| word.split_last());
+        banned.extend(words.filter(|(_, start)| output.ends_with(start)).map(|(last, _)| last));
+        banned
+    }
+
+    fn add_mask(&mut self, masks: &mut Vec<u32>) -> Option<usize> {
+        let start = masks.len();
+        match (&self.grammar_mask.take(), &self.allowed) {
+            (None, None) => return None,
+            (Some(mask), None) | (None, Some(mask)) => masks.extend_from_slice(mask),
+            (Some(grammar), Some(allowed)) => masks.extend(grammar.iter().zip(allowed).map(|(a, b)| a & b)),
+        }
+        Some(start)
+    }
+
+    /// Takes the result of the oldest output in flight.
+    pub(super) fn commit(&mut self, sample: Sample) -> Option<Event> {
+        let Some(id) = sample.token else {
+            return Some(Event::Failed("the logits were not finite, or the request allowed no token".into()));
+        };
+        let scores = self.prompt_length - 1;
+        if self.request.prompt_logprobs.is_some() && self.prompt_logprobs.len() < scores {
+            self.prompt_logprobs.extend(sample.logprobs);
+            if self.prompt_logprobs.len() < scores {
+                return None;
+            }
+            self.request.prompt_logprobs = None;
+            return Some(Event::PromptScored(mem::take(&mut self.prompt_logprobs)));
+        }
+        self.draws_in_flight -= 1;
+        let finish = if self.request.stop_tokens.contains(&id) {
+            Some(Finish::StopToken)
+        } else if self.tokens.len() + 1 == self.prompt_length + self.request.max_tokens {
+            Some(Finish::Length)
+        } else {
+            self.tokens.push(id);
+            self.edits.record_draw(id);
+            None
+        };
+        Some(Event::Token { id, logprobs: sample.logprobs, finish })
+    }
+}
+
+fn bit_set(tokens: &[u32], vocabulary: usize) -> Vec<u32> {
+    let mut words = vec![0; vocabulary.div_ceil(32)];
+    for &token in tokens {
+        words[token as usize / 32] |= 1 << (token % 32);
+    }
+    words
+}
+
+/// One round of splitmix64.
+fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
+}
