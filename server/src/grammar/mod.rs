@@ -1,0 +1,114 @@
+//! Structured output: holds a sequence to a JSON schema, a regex, a list of choices or a grammar.
+
+mod gbnf;
+mod spec;
+
+use std::sync::{Arc, OnceLock};
+
+use ingot_runtime::request::{Grammar, Guide};
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+pub use self::spec::OutputFormat;
+use crate::error::{Error, Result};
+use crate::text::{THINK_END, THINK_START, Thinking, Tokenizer};
+
+const PARAM: &str = "structured_outputs";
+
+/// Compiles grammars for one model.
+pub struct Grammars {
+    tokenizer: Arc<Tokenizer>,
+    eos: Vec<u32>,
+    vocabulary: usize,
+    /// Built on first use: it takes a while, and most servers never need it.
+    factory: OnceLock<Result<ParserFactory, String>>,
+}
+
+impl Grammars {
+    pub fn new(tokenizer: Arc<Tokenizer>, eos: Vec<u32>, vocabulary: usize) -> Self {
+        Self { tokenizer, eos, vocabulary, factory: OnceLock::new() }
+    }
+
+    /// The grammar binds the answer alone, not any reasoning before it.
+    pub fn compile(&self, format: &OutputFormat, thinking: Thinking) -> Result<Arc<dyn Grammar>> {
+        let refuse = |reason: &str| Error::invalid(PARAM, format!("cannot constrain the output: {reason}"));
+        let grammar = format.to_grammar().map_err(|error| refuse(&error.to_string()))?;
+        let factory = self.factory.get_or_init(|| self.build_factory().map_err(|error| error.to_string()));
+        let factory = factory.as_ref().map_err(|reason| refuse(reason))?;
+        let mut matcher = Matcher::new(factory.create_parser(grammar));
+        // A grammar that is too costly, or that nothing satisfies, shows in its first mask.
+        matcher.compute_mask_or_eos().map_err(|error| refuse(&error.to_string()))?;
+
+        let tags = self.tokenizer.id(THINK_START).zip(self.tokenizer.id(THINK_END));
+        let reasoning = tags.filter(|_| thinking != Thinking::Over).map(|(start, end)| {
+            let free = factory.tok_env().tok_trie().eos_token_set().negated();
+            Reasoning { underway: thinking == Thinking::Underway, start, end, free }
+        });
+        Ok(Arc::new(Compiled(std::sync::Mutex::new(Cursor { matcher, reasoning }))))
+    }
+
+    fn build_factory(&self) -> anyhow::Result<ParserFactory> {
+        anyhow::ensure!(!self.eos.is_empty(), "the model has no end-of-sequence token");
+        let word = |id| {
+            let marker = self.tokenizer.is_special(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.into_iter().chain(self.tokenizer.bytes(id).iter().copied()).collect()
+        };
+        let words: Vec<Vec<u8>> = (0..self.vocabulary as u32).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, self.eos[0]), &words);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.eos)));
+        let mut factory = ParserFactory::new_simple(&environment)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(factory)
+    }
+}
+
+/// A cursor at the start of its grammar.
+struct Compiled(std::sync::Mutex<Cursor>);
+
+impl Grammar for Compiled {
+    fn start(&self) -> Box<dyn Guide> {
+        let start = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        Box::new(Cursor { matcher: start.matcher.deep_clone(), reasoning: start.reasoning.clone() })
+    }
+}
+
+struct Cursor {
+    matcher: Matcher,
+    /// Absent once the answer has begun.
+    reasoning: Option<Reasoning>,
+}
+
+#[derive(Clone)]
+struct Reasoning {
+    underway: bool,
+    start: u32,
+    end: u32,
+    /// Every token but those that would end the reply before its answer.
+    free: SimpleVob,
+}
+
+impl Guide for Cursor {
+    fn advance(&mut self, token: Option<u32>) -> anyhow::Result<Vec<u32>> {
+        match (token, &mut self.reasoning) {
+            (None, _) => {}
+            (Some(token), Some(Reasoning { underway: true, end, .. })) if token == *end => {
+                self.reasoning = None
+            }
+            (Some(token), Some(reasoning)) if reasoning.underway || token == reasoning.start => {
+                reasoning.underway = true;
+            }
+            (Some(token), _) => {
+                self.reasoning = None;
+                self.matcher.consume_token(token)?;
+            }
+        }
+        if let Some(Reasoning { underway: true, free, .. }) = &self.reasoning {
+            return Ok(free.as_slice().to_vec());
+        }
+        let mut mask = self.matcher.compute_mask_or_eos()?;
+        if let Some(reasoning) = &self.reasoning {
+            mask.allow_token(reasoning.start);
+        }
+        Ok(mask.as_slice().to_vec())
+    }
+}
