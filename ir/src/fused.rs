@@ -28,7 +28,7 @@ pub struct Footprint {
 }
 
 /// In each head, column `j` needs column `j + half`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Pairing {
     pub head: usize,
     pub half: usize,

@@ -1,6 +1,66 @@
 //! The compiled GPU kernels of a [`crate::Plan`], and how to launch them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct DeviceCode {}
+pub struct DeviceCode {
+    pub cubins: Vec<Vec<u8>>,
+    /// One for each of the plan's schedules.
+    pub schedules: Vec<ScheduleCode>,
+    /// Whether the kernels are tuned to start before their predecessors end.
+    pub overlaps: bool,
+    /// Working memory that attention and sampling share.
+    pub scratch_bytes: usize,
+    /// How many `u32` counters the kernels need, which must start at zero.
+    pub counters: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScheduleCode {
+    /// Runs first. Like `sampling`, its one operand is the logits.
+    pub preamble: Launch,
+    /// What each call runs, by the index of its kernel in the plan.
+    pub kernels: BTreeMap<usize, Vec<Launch>>,
+    pub sampling: Vec<Launch>,
+    pub attention: AttentionWork,
+}
+
+/// A kernel's parameters are the step's addresses, then one struct of its operands' addresses (the call's
+/// arguments and then its results), then its tensor maps.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub cubin: usize,
+    pub entry: String,
+    pub grid: [usize; 2],
+    pub threads: usize,
+    /// Dynamic shared memory.
+    pub shared_bytes: usize,
+    /// Blocks in a cluster. One means no clusters.
+    pub cluster: usize,
+    pub maps: Vec<TensorMap>,
+}
+
+/// Describes an operand of 16-bit elements to Hopper's copy engine, in swizzled boxes of 64 columns.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorMap {
+    pub operand: usize,
+    /// `None` for a cache, whose size is known only at load.
+    pub rows: Option<usize>,
+    pub cols: usize,
+    pub box_rows: usize,
+}
+
+/// How the host must cut a step's attention into items.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AttentionWork {
+    /// How many decode items fill the card. A step has at most this many more than it has sequences.
+    pub decode_items: usize,
+    /// A context is split only if it is longer than this, since merging costs as much as reading that.
+    pub unsplit_tokens: usize,
+    /// A split context's parts are multiples of this.
+    pub decode_granule: usize,
+    /// The most tokens in a prefill item.
+    pub prefill_tokens: usize,
+}

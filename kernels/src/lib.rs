@@ -1,1 +1,26 @@
-//! Ingot's hand-written CUDA kernels.
+//! Ingot's hand-written CUDA kernels, as the headers that generated sources include.
+
+pub mod step;
+
+macro_rules! headers {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../cuda/", $name)))),*] };
+}
+
+/// Each header's name and text.
+pub const HEADERS: &[(&str, &str)] = headers![
+    "attention.cuh",
+    "attention_decode.cuh",
+    "attention_prefill.cuh",
+    "attention_prefill_mma.cuh",
+    "attention_prefill_wgmma.cuh",
+    "epilogue.cuh",
+    "hopper.cuh",
+    "matmul_mma.cuh",
+    "matmul_stream.cuh",
+    "matmul_wgmma.cuh",
+    "ptx.cuh",
+    "rows.cuh",
+    "sampling.cuh",
+    "step.cuh",
+    "values.cuh",
+];

@@ -1,0 +1,62 @@
+//! The kernels that begin and end every step.
+
+use ingot_ir::launch::Launch;
+use ingot_ir::{Bucket, Target};
+
+use crate::program::Source;
+
+const THREADS: usize = 256;
+const PICK_THREADS: usize = 1024;
+const MOST_PARTS: usize = 32;
+const SURVEY_BYTES: usize = 24;
+
+pub struct Sampling {
+    text: String,
+    scan_blocks: usize,
+}
+
+impl Sampling {
+    pub fn new(vocabulary: usize, target: &Target) -> Self {
+        let scan_blocks = 4 * target.cores;
+        let entry = |name: &str, threads: usize, call: String| {
+            format!(
+                "\nextern \"C\" __global__ __launch_bounds__({threads})\n\
+                 void {name}(const __grid_constant__ Step step, float* logits) {{ {call}; }}\n"
+            )
+        };
+        let text = [
+            "#include \"sampling.cuh\"\n".to_owned(),
+            entry("resolve", THREADS, "resolve_tokens(step)".into()),
+            entry("edit", THREADS, format!("edit_logits<{vocabulary}>(step, logits)")),
+            entry("scan", THREADS, format!("scan_logits<{vocabulary}, {scan_blocks}>(step, logits)")),
+            entry("pick", PICK_THREADS, format!("pick_tokens<{vocabulary}, {scan_blocks}>(step, logits)")),
+        ];
+        Self { text: text.concat(), scan_blocks }
+    }
+
+    pub fn preamble(&self, bucket: Bucket) -> Source {
+        self.source("resolve", bucket.tokens.div_ceil(THREADS), THREADS)
+    }
+
+    pub fn sources(&self, bucket: Bucket) -> Vec<Source> {
+        vec![
+            self.source("edit", bucket.outputs, THREADS),
+            self.source("scan", self.scan_grid(bucket), THREADS),
+            self.source("pick", bucket.outputs, PICK_THREADS),
+        ]
+    }
+
+    pub fn scratch_bytes(&self, bucket: Bucket) -> usize {
+        self.scan_grid(bucket) * SURVEY_BYTES
+    }
+
+    fn scan_grid(&self, bucket: Bucket) -> usize {
+        self.scan_blocks.clamp(bucket.outputs, bucket.outputs * MOST_PARTS)
+    }
+
+    fn source(&self, entry: &str, blocks: usize, threads: usize) -> Source {
+        let launch =
+            Launch { entry: entry.into(), grid: [blocks, 1], threads, cluster: 1, ..Launch::default() };
+        Source { text: self.text.clone(), launch }
+    }
+}

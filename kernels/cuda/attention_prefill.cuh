@@ -1,0 +1,99 @@
+// What the prefill attention kernels share: a block's rows, and flash attention's running softmax.
+//
+// A block takes one cached head. Its rows are the item's tokens times the query heads that share that head,
+// so each page is read once for all of them. Each warp holds sixteen rows in MMA fragments.
+#pragma once
+#include "attention.cuh"
+
+template <class Program> struct PrefillRows : AttentionShape<Program> {
+  using Shape = AttentionShape<Program>;
+  using T = typename Program::Element;
+  static constexpr int HEAD = Shape::HEAD, GROUP = Shape::GROUP, CHUNKS = HEAD / 8;
+  PrefillItem item;
+  int kv_head;
+
+  // A step's units of work are its items times the cached heads.
+  static INLINE int units(const Step& step) { return step.header->prefill_items * Program::KV_HEADS; }
+  INLINE PrefillRows(const Step& step, u32 unit) : item(step.prefill_items[unit / Program::KV_HEADS]), kv_head(unit % Program::KV_HEADS) {}
+
+  INLINE int count() const { return item.tokens * GROUP; }
+  // How many cached tokens the last row sees.
+  INLINE int length() const { return item.position + item.tokens; }
+  INLINE int token_row(u32 row) const { return item.row + row / GROUP; }
+  INLINE int column(u32 row) const { return (kv_head * GROUP + row % GROUP) * HEAD; }
+
+  // Starts copying this warp's queries to `address(row, chunk)`, for its rows 0 to 15.
+  template <class Address> INLINE void copy_queries(const Program& program, int first, Address address) const {
+    UNROLL for (int i = lane_id(); i < 16 * CHUNKS; i += 32) {
+      const int row = least(first + i / CHUNKS, count() - 1);
+      const T* from = program.queries() + u64(token_row(row)) * Shape::WIDTH + column(row) + i % CHUNKS * 8;
+      copy_async(shared_address(address(i / CHUNKS, i % CHUNKS)), from, true);
+    }
+  }
+
+  // Normalises this warp's fragments and runs the epilogue on them, by way of `address`.
+  template <class Address>
+  INLINE void write_output(const Step& step, const Program& program, int first, const float* weighted, const float (&mass)[2], Address address) const {
+    constexpr int LANES = Program::OUTPUT_LANES;
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const float scale = __fdividef(1.0f, across_lanes<op::mean, 4>(mass[lower]));
+      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        const float* pair = weighted + 4 * chunk + 2 * lower;
+        store<2>(address(lane_id() / 4 + 8 * lower, chunk) + lane_id() % 4 * 2, Vec<2>{pair[0] * scale, pair[1] * scale});
+      }
+    }
+    __syncwarp();
+    _Pragma("unroll 4") for (u32 i = lane_id() * LANES; i < 16 * HEAD; i += 32 * LANES) {
+      const int row = first + i / HEAD, col = i % HEAD;
+      const Attended<LANES> attended{widen(fetch<LANES>(address(i / HEAD, col / 8) + col % 8))};
+      if (row < count()) program.output(step, token_row(row), column(row) + col)(attended);
+    }
+    __syncwarp();
+  }
+};
+
+// The softmax of a lane's two rows, over tiles of KEYS scores in fragment order.
+template <class Program, int KEYS> struct RunningSoftmax {
+  using Shape = AttentionShape<Program>;
+  static_assert(Shape::SCALE > 0);
+  float peak[2] = {-INFINITE, -INFINITE}, mass[2] = {};
+  // What the output so far must be multiplied by before the latest tile is added to it.
+  float kept[2];
+
+  // Hides the keys that come after each row's own token. `first_row` is the warp's.
+  static INLINE void mask(float (&scores)[KEYS / 2], const PrefillItem& item, u32 first_row, int first_key) {
+    if (first_key + KEYS <= item.position + 1) return;
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const int token = least((first_row + lane_id() / 4 + 8 * lower) / Shape::GROUP, item.tokens - 1);
+      const int last_seen = item.position + token - first_key - lane_id() % 4 * 2;
+      UNROLL for (int i = 0; i < KEYS / 4; ++i)
+        if (i / 2 * 8 + i % 2 > last_seen) scores[i / 2 * 4 + 2 * lower + i % 2] = -INFINITE;
+    }
+  }
+
+  // Turns scores into unnormalised probabilities. Every row must have seen a key by the end of this tile.
+  INLINE void update(float (&scores)[KEYS / 2]) {
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
+      float top = peak[lower], sum = 0.0f;
+      UNROLL for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
+      UNROLL for (int gap = 1; gap < 4; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
+      kept[lower] = fast_exp2((peak[lower] - top) * Shape::SCALE);
+      peak[lower] = top;
+      const float shift = -top * Shape::SCALE;
+      UNROLL for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), Shape::SCALE, shift));
+      mass[lower] = mass[lower] * kept[lower] + sum;
+    }
+  }
+
+  template <int N> INLINE void rescale(float (&weighted)[N]) const {
+    UNROLL for (int i = 0; i < N; ++i) weighted[i] *= kept[i / 2 % 2];
+  }
+
+  // The probabilities of keys 16k to 16k + 15, as the left operand of an MMA.
+  static INLINE uint4 operand(const float (&p)[KEYS / 2], int k) {
+    using T = typename Program::Element;
+    const auto pair = [&](int i) { return pack<T>(p[8 * k + 2 * i], p[8 * k + 2 * i + 1]); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};

@@ -1,0 +1,74 @@
+// Instructions of sm_80 and later that CUDA C++ has no header-free spelling for.
+#pragma once
+#include "values.cuh"
+
+extern __shared__ __align__(1024) char dynamic_shared[];
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+// Sixteen bytes that are read once and never change, or zeros. Volatile keeps the load where it is written.
+INLINE uint4 load_streaming(const void* from, bool wanted) {
+  uint4 data = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+      "  @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)
+      : "l"(from), "r"(int(wanted)));
+  return data;
+}
+
+// Starts copying sixteen bytes to shared memory, or zeros.
+INLINE void copy_async(u32 to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// The byte offset of a row's 16-byte chunk in a tile whose eight neighbouring rows use distinct banks.
+template <int ROW_BYTES> INLINE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + ((chunk ^ row % 8) << 4); }
+
+// Four 8×8 matrices, whose rows the lanes point at in order.
+template <bool TRANSPOSED = false> INLINE uint4 load_matrices(u32 from) {
+  uint4 m;
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from) : "memory");
+  return m;
+}
+
+// sum += a · b, for a of 16×16 and b of 16×8. With g = lane / 4 and t = lane % 4, a lane holds
+//   a:   columns 2t, 2t + 1 of rows g and g + 8, then the same 8 columns on;
+//   b:   rows 2t, 2t + 1 of column g, then the same 8 rows on;
+//   sum: columns 2t, 2t + 1 of row g, then of row g + 8.
+template <class T> INLINE void mma(float* sum, uint4 a, u32 b0, u32 b1) {
+#define MMA(type)                                                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                 \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                              \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                       \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (same<T, bf16>) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+// The same over 32 of the depth, with all three operands as loaded from row-major memory, sixteen bytes a
+// lane. That permutes the depth, but alike in both factors.
+template <class T> INLINE void mma_rows(float* sum, uint4 upper, uint4 lower, uint4 b) {
+  mma<T>(sum, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+  mma<T>(sum, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A barrier for the block's first THREADS threads.
+template <int THREADS> INLINE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }

@@ -1,0 +1,115 @@
+// Runs generated row functions.
+//
+// A row function takes a row and a column, starts every load that it needs, and returns a closure that
+// computes. That lets a kernel keep many loads in flight, or run its whole main loop between the two halves.
+// The closure takes its kernel's `inputs`, which know the row statistics and the anchor's result.
+#pragma once
+#include "ptx.cuh"
+#include "step.cuh"
+
+// The rows that a block's first THREADS threads work on, and the statistics of those rows.
+template <int THREADS_, int ROWS_, int STATISTICS> struct Rows {
+  static constexpr int THREADS = THREADS_, ROWS = ROWS_;
+  // A team of threads reduces each row. A team of several warps leaves a part for each.
+  static constexpr int TEAM = floor_power_of_two(THREADS / ROWS), PARTS = ceil_div(TEAM, 32);
+
+  int first, count;
+
+  static INLINE float& part(int statistic, int row, int index) {
+    __shared__ float parts[most(STATISTICS * ROWS * PARTS, 1)];
+    return parts[(statistic * ROWS + row) * PARTS + index];
+  }
+
+  static INLINE void sync() { sync_threads<THREADS>(); }
+};
+
+template <class Op, int N> INLINE float across_vector(float total, Vec<N> value) {
+  UNROLL for (int i = 0; i < N; ++i) total = Op::combine(total, value[i]);
+  return total;
+}
+
+// Computes a statistic of each whole row. It can be read after the next barrier.
+template <class Op, int WIDTH, int LANES, class R, class F> INLINE void reduce_rows(const R& rows, int index, F function) {
+  const int member = threadIdx.x % R::TEAM;
+  UNROLL for (int base = 0; base < R::ROWS; base += R::THREADS / R::TEAM) {
+    const int row = base + threadIdx.x / R::TEAM;
+    float total = Op::identity();
+    if (row < rows.count) {
+      _Pragma("unroll 8") for (int start = 0; start < WIDTH; start += R::TEAM * LANES) {
+        const int col = start + member * LANES;
+        const auto value = function(rows.first + row, least(col, WIDTH - LANES))(rows);
+        if (col < WIDTH) total = across_vector<Op>(total, value);
+      }
+    }
+    total = across_lanes<Op, least(R::TEAM, 32)>(total);
+    if (row < R::ROWS && member % 32 == 0) R::part(index, row, member / 32) = total;
+  }
+}
+
+template <class Op, int WIDTH, class R> INLINE Vec<1> statistic(const R& rows, int index, int row) {
+  const auto parts = tabulate<R::PARTS>([&](int part) { return R::part(index, row - rows.first, part); });
+  return {Op::finish(across_vector<Op>(Op::identity(), parts), WIDTH)};
+}
+
+// Reduces a group of columns that neighbouring lanes hold.
+template <class Op, int GROUP, int N> INLINE Vec<1> reduce_lanes(Vec<N> value) {
+  return {Op::finish(across_lanes<Op, GROUP / N>(across_vector<Op>(Op::identity(), value)), GROUP)};
+}
+
+// Reduces a group that does not line up with the lanes.
+template <class Op, int GROUP, class F> INLINE Vec<1> reduce_serially(F member) {
+  float total = Op::identity();
+  _Pragma("unroll 8") for (int i = 0; i < GROUP; ++i) total = Op::combine(total, member(i)[0]);
+  return {Op::finish(total, GROUP)};
+}
+
+template <int HEAD, int HALF> INLINE u32 partner(u32 col) {
+  return col % HEAD < HALF ? col + HALF : col % HEAD < 2 * HALF ? col - HALF : col;
+}
+
+template <int HEAD, int HALF, int N> INLINE Vec<N> rotate(u32 col, Vec<N> own, Vec<N> other, Vec<N> cos, Vec<N> sin) {
+  if (col % HEAD >= 2 * HALF) return own;
+  const float sign = col % HEAD < HALF ? -1.0f : 1.0f;
+  return tabulate<N>([&](int i) { return own[i] * cos[i] + sign * other[i] * sin[i]; });
+}
+
+// Begins N items, calls `meanwhile`, and finishes them.
+template <int N, class Begin, class Meanwhile> INLINE void overlap(int item, int stride, Begin begin, Meanwhile meanwhile) {
+  if constexpr (N == 0) {
+    meanwhile();
+  } else {
+    const auto finish = begin(item);
+    overlap<N - 1>(item + stride, stride, begin, meanwhile);
+    finish();
+  }
+}
+
+// Calls `visit(row, col)` for every LANES columns of the rows.
+template <int WIDTH, int LANES, class R, class F> INLINE void for_each(const R& rows, F visit) {
+  constexpr u32 PER_ROW = WIDTH / LANES;
+  for (u32 item = threadIdx.x; item < rows.count * PER_ROW; item += R::THREADS)
+    visit(rows.first + item / PER_ROW, item % PER_ROW * LANES);
+}
+
+template <int WIDTH, int LANES, class R, class F> INLINE void for_each_result(const R& rows, F function) {
+  for_each<WIDTH, LANES>(rows, [&](int row, u32 col) { function(row, col)(rows); });
+}
+
+// Brings a weight vector into L2 before the wait, so that no dependent load goes as far as main memory.
+template <int WIDTH, class T> INLINE void prefetch_vector(const T* vector) {
+  if (blockIdx.x != 0 || blockIdx.y != 0) return;
+  for (int col = threadIdx.x * (64 / sizeof(T)); col < WIDTH; col += blockDim.x * (64 / sizeof(T))) prefetch_to_l2(vector + col);
+}
+
+// A kernel with no anchor: one block for each row.
+template <int THREADS, class Program> INLINE void loop_kernel(const Step& step, const Program& program) {
+  release_successor();
+  if (blockIdx.x >= program.rows(step)) return sit_out();
+  program.prefetch();
+  await_predecessor();
+
+  const Rows<THREADS, 1, Program::STATISTICS> rows{int(blockIdx.x), 1};
+  program.statistics(step, rows);
+  if (Program::STATISTICS > 0) rows.sync();
+  program.results(step, rows);
+}

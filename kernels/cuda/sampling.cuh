@@ -1,0 +1,237 @@
+// Draws each output's token by the Gumbel-max rule that `Draw` defines.
+//
+// Many blocks scan a row for the winner among all its tokens. One block then checks that winner against top-k,
+// top-p and min-p. These keep the likeliest tokens, so if it fails, so does every token that is no likelier,
+// and the pass that found it out has also found the winner among the rest. Nothing is ever sorted.
+#pragma once
+#include "step.cuh"
+
+// What is known of some of a row's tokens.
+struct Survey {
+  float score = -INFINITE, logit = -INFINITE;
+  int token = 0x7fffffff, count = 0;
+  // The largest logit, and the sum of exp((logit - peak) / temperature). A NaN here fails the row.
+  float peak = -INFINITE, mass = 0.0f;
+
+  INLINE void absorb(const Survey& other, float coldness) {
+    if (other.score > score || (other.score == score && other.token < token)) score = other.score, logit = other.logit, token = other.token;
+    const float top = fmaxf(peak, other.peak);
+    // Unfused, so that both sides of a shuffle get the same sum.
+    mass = __fadd_rn(mass_under(top, coldness), other.mass_under(top, coldness));
+    peak = top;
+    count += other.count;
+  }
+
+  INLINE float mass_under(float top, float coldness) const { return peak == top ? mass : mass * __expf((peak - top) * coldness); }
+};
+
+// Every thread of the block gets the survey of all their tokens.
+INLINE Survey across_warp(Survey survey, float coldness) {
+  UNROLL for (int gap = 16; gap > 0; gap /= 2) {
+    const auto other = [&](auto field) { return __shfl_xor_sync(~0u, field, gap); };
+    survey.absorb({other(survey.score), other(survey.logit), other(survey.token), other(survey.count), other(survey.peak), other(survey.mass)}, coldness);
+  }
+  return survey;
+}
+
+INLINE Survey across_block(Survey survey, float coldness) {
+  __shared__ alignas(Survey) char storage[32 * sizeof(Survey)];
+  Survey* const warps = reinterpret_cast<Survey*>(storage);
+  survey = across_warp(survey, coldness);
+  __syncthreads();
+  if (lane_id() == 0) warps[warp_id()] = survey;
+  __syncthreads();
+  return across_warp(lane_id() < blockDim.x / 32 ? warps[lane_id()] : Survey{}, coldness);
+}
+
+INLINE float gumbel_noise(u64 key, int token) {
+  u64 z = key + token * 0x9e3779b97f4a7c15ull;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return -__logf(-log1pf(-(float(u32((z ^ z >> 31) >> 32)) + 0.5f) * 0x1p-32f));
+}
+
+// Orders tokens by logit, and then by lowest id.
+INLINE u64 order_key(float logit, int token) {
+  const u32 bits = __float_as_uint(logit);
+  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(token);
+}
+
+template <int VOCABULARY> struct LogitRow {
+  static constexpr int LANES = VOCABULARY % 4 == 0 ? 4 : 1;
+  float* logits;
+  const u32* mask;
+  // Zero temperature draws no noise.
+  float temperature;
+  u64 key;
+
+  INLINE float coldness() const { return temperature > 0 ? 1.0f / temperature : 1.0f; }
+
+  // Calls `visit(token, logit)` for the allowed tokens in one of `parts` parts of the row.
+  template <class F> INLINE void for_each(F visit, int part = 0, int parts = 1) const {
+    constexpr int BATCH = 4;
+    const int stride = parts * blockDim.x * LANES;
+    for (int first = (part * blockDim.x + threadIdx.x) * LANES; first < VOCABULARY; first += BATCH * stride) {
+      Vec<LANES> batch[BATCH];
+      UNROLL for (int b = 0; b < BATCH; ++b) batch[b] = widen(fetch<LANES>(logits + least(first + b * stride, VOCABULARY - LANES)));
+      UNROLL for (int b = 0; b < BATCH; ++b)
+        UNROLL for (int i = 0; i < LANES; ++i) {
+          const int token = first + b * stride + i;
+          if (token < VOCABULARY && (!mask || mask[token / 32] >> token % 32 & 1)) visit(token, batch[b][i]);
+        }
+    }
+  }
+
+  template <class Keep> INLINE Survey survey(Keep keep, int part = 0, int parts = 1) const {
+    const float cold = coldness();
+    Survey own;
+    for_each([&](int token, float logit) {
+      if (!keep(token, logit)) return;
+      const float score = temperature > 0 ? logit * cold + gumbel_noise(key, token) : logit;
+      own.absorb({score, logit, token, 1, logit, logit < INFINITE ? 1.0f : logit - logit}, cold);
+    }, part, parts);
+    return across_block(own, cold);
+  }
+
+  // A key that exactly `wanted` tokens reach, or all if there are fewer: a radix select, by 1,024 threads.
+  __noinline__ u64 key_reached_by(int wanted) const {
+    __shared__ int counts[1024], warp_counts[32], found_digit, found_above;
+    u64 prefix = 0;
+    for (int known = 0; known < 64; known += 10) {
+      counts[threadIdx.x] = 0;
+      if (threadIdx.x == 0) found_digit = -1;
+      __syncthreads();
+      for_each([&](int token, float logit) {
+        const u64 key = order_key(logit, token);
+        if (known == 0 || (key ^ prefix) >> (64 - known) == 0) atomicAdd(&counts[key << known >> 54], 1);
+      });
+      __syncthreads();
+
+      const int own = counts[threadIdx.x];
+      int above = own;
+      UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+        const int higher = __shfl_down_sync(~0u, above, gap);
+        if (lane_id() + gap < 32) above += higher;
+      }
+      if (lane_id() == 0) warp_counts[warp_id()] = above;
+      __syncthreads();
+      above += __reduce_add_sync(~0u, lane_id() > warp_id() ? warp_counts[lane_id()] : 0) - own;
+      const bool holds_last = above < wanted && wanted <= above + own;
+      if (holds_last) found_digit = threadIdx.x, found_above = above;
+      const bool settled = __syncthreads_or(holds_last && wanted == above + own);
+      const int digit = found_digit;
+      wanted -= found_above;
+      __syncthreads();
+      if (digit < 0) return 0;
+      prefix |= u64(digit) << 54 >> known;
+      if (settled) break;
+    }
+    return prefix;
+  }
+
+  // The winner among the tokens that `output` keeps, given the survey of them all.
+  INLINE int draw(const Output& output, const Survey all) const {
+    const float cold = coldness();
+    Survey winner = all;
+    if (temperature == 0 || (output.top_k == 0 && output.top_p >= 1 && output.min_p <= 0)) return winner.token;
+    if (output.top_k > 0 && output.top_p < 1) {
+      const u64 last = key_reached_by(output.top_k);
+      winner = survey([&](int token, float logit) { return order_key(logit, token) >= last; });
+    }
+    const float allowed_mass = output.top_p < 1 ? output.top_p * winner.mass : INFINITE;
+    while (winner.logit < all.peak) {
+      const float pivot = winner.logit;
+      const Survey likelier = survey([&](int, float logit) { return logit > pivot; });
+      const bool is_kept = (output.top_k == 0 || likelier.count < output.top_k) && likelier.mass < allowed_mass &&
+                           __expf((pivot - all.peak) * cold) >= output.min_p;
+      if (is_kept) break;
+      winner = likelier;
+    }
+    return winner.token;
+  }
+
+  // The alternatives come out in no particular order.
+  INLINE void report_logprobs(int chosen, int alternatives, Report& report) const {
+    __shared__ int listed;
+    if (threadIdx.x == 0) listed = 0;
+    const Survey all = survey([](int, float) { return true; });
+    const float normaliser = all.peak + __logf(all.mass), pivot = logits[chosen];
+    const u64 last = alternatives > 0 ? key_reached_by(alternatives) : ~0ull;
+    Survey likelier;
+    for_each([&](int token, float logit) {
+      likelier.count += logit > pivot;
+      if (order_key(logit, token) < last) return;
+      const int place = atomicAdd(&listed, 1) % MAX_TOP_LOGPROBS;
+      report.top_tokens[place] = token;
+      report.top_logprobs[place] = logit - normaliser;
+    });
+    const int rank = across_block(likelier, 1.0f).count + 1;
+    if (threadIdx.x == 0) report.rank = rank, report.logprob = pivot - normaliser;
+  }
+};
+
+template <int VOCABULARY> INLINE LogitRow<VOCABULARY> edited_row(const Step& step, float* logits, int index) {
+  const Output& output = step.outputs[index];
+  const u32* mask = output.mask < 0 ? nullptr : step.header->masks + output.mask;
+  return {logits + u64(index) * VOCABULARY, mask, output.temperature, output.key};
+}
+
+// A step's first kernel. A negative id stands for an output of the previous step.
+INLINE void resolve_tokens(const Step& step) {
+  release_successor();
+  await_predecessor();
+  const int row = blockIdx.x * blockDim.x + threadIdx.x;
+  if (row < step.header->tokens && step.token_ids[row] < 0) step.token_ids[row] = step.sampled[~step.token_ids[row]];
+}
+
+// One block for each output. Each edit keeps the raw logit in its `bias`, for logprobs.
+template <int VOCABULARY> INLINE void edit_logits(const Step& step, float* logits) {
+  release_successor();
+  const Output& output = step.outputs[blockIdx.x];
+  if (blockIdx.x >= step.header->outputs || output.edits == 0) return sit_out();
+  await_predecessor();
+  for (int i = threadIdx.x; i < output.edits; i += blockDim.x) {
+    Edit& edit = step.header->edits[output.first_edit + i];
+    float& logit = logits[u64(blockIdx.x) * VOCABULARY + edit.token];
+    const float raw = logit;
+    logit = (raw > 0 ? raw / edit.penalty : raw * edit.penalty) + edit.bias;
+    edit.bias = raw;
+  }
+}
+
+// Splits rows until they fill BLOCKS blocks, but into no more parts than one warp can merge.
+template <int BLOCKS> INLINE int parts_per_row(const Step& step) { return least(most(BLOCKS / most(step.header->outputs, 1), 1), 32); }
+
+template <int VOCABULARY, int BLOCKS> INLINE void scan_logits(const Step& step, float* logits) {
+  release_successor();
+  const int parts = parts_per_row<BLOCKS>(step);
+  if (blockIdx.x >= step.header->outputs * parts) return sit_out();
+  const auto row = edited_row<VOCABULARY>(step, logits, blockIdx.x / parts);
+  await_predecessor();
+  const Survey part = row.survey([](int, float) { return true; }, blockIdx.x % parts, parts);
+  if (threadIdx.x == 0) reinterpret_cast<Survey*>(step.scratch)[blockIdx.x] = part;
+}
+
+// One block of 1,024 threads for each output.
+template <int VOCABULARY, int BLOCKS> INLINE void pick_tokens(const Step& step, float* logits) {
+  if (blockIdx.x >= step.header->outputs) return sit_out();
+  const Output output = step.outputs[blockIdx.x];
+  const auto row = edited_row<VOCABULARY>(step, logits, blockIdx.x);
+  Report& report = step.header->reports[blockIdx.x];
+  const int parts = parts_per_row<BLOCKS>(step);
+  await_predecessor();
+
+  const Survey* surveys = reinterpret_cast<const Survey*>(step.scratch) + blockIdx.x * parts;
+  const Survey all = across_warp(lane_id() < parts ? surveys[lane_id()] : Survey{}, row.coldness());
+  const bool can_draw = all.mass > 0 && all.peak > -INFINITE;
+  const int token = !can_draw ? -1 : output.forced >= 0 ? output.forced : row.draw(output, all);
+  if (threadIdx.x == 0) step.sampled[blockIdx.x] = most(token, 0), report.token = token;
+  if (!can_draw || output.top_logprobs < 0) return;
+
+  for (int i = threadIdx.x; i < output.edits; i += blockDim.x) {
+    const Edit& edit = step.header->edits[output.first_edit + i];
+    row.logits[edit.token] = edit.bias;
+  }
+  __syncthreads();
+  LogitRow<VOCABULARY>{row.logits, nullptr, 0.0f, 0}.report_logprobs(token, output.top_logprobs, report);
+}

@@ -1,0 +1,92 @@
+// What the host tells every kernel about a step. kernels/src/step.rs declares the same structs.
+#pragma once
+#include "values.cuh"
+
+constexpr int PAGE_TOKENS = 64;
+constexpr int MAX_TOP_LOGPROBS = 32;
+
+// Part of the context of a sequence that brings one token.
+struct alignas(16) DecodeItem {
+  int row, pages, length;
+  int begin, end;
+  // The sequence's items are consecutive.
+  int first_item, items;
+};
+
+// Consecutive tokens of a sequence that brings several.
+struct alignas(16) PrefillItem {
+  int row, pages, position, tokens;
+};
+
+struct Output {
+  u64 key;
+  float temperature, top_p, min_p;
+  int top_k;
+  // Each of these three is negative if unused.
+  int forced, top_logprobs, mask;
+  int first_edit, edits;
+};
+
+struct Edit {
+  int token;
+  float penalty, bias;
+};
+
+struct Report {
+  // Negative if the logits allow no draw.
+  int token;
+  int rank;
+  float logprob;
+  int top_tokens[MAX_TOP_LOGPROBS];
+  float top_logprobs[MAX_TOP_LOGPROBS];
+};
+
+struct Header {
+  int tokens, outputs, decode_items, prefill_items;
+  Edit* edits;
+  const u32* masks;
+  // In host memory.
+  Report* reports;
+};
+
+// The addresses are fixed for a bucket. All that they hold is uploaded before the step's first kernel, and
+// may be read before `await_predecessor`, except for `token_ids` and the three that follow `pages`.
+struct Step {
+  const Header* header;
+  int* token_ids;
+  // Each token's place in the KV pool: its page times PAGE_TOKENS, plus its row in that page.
+  const int* slots;
+  const Output* outputs;
+  const DecodeItem* decode_items;
+  const PrefillItem* prefill_items;
+  const int* pages;
+  // The previous step's tokens.
+  int* sampled;
+  float* scratch;
+  // Zero between kernels.
+  u32* counters;
+};
+
+// Where column `col` of a token lies in a cache of [page][head][PAGE_TOKENS][HEAD].
+template <int WIDTH, int HEAD> INLINE u64 cache_offset(u32 slot, u32 col) {
+  return u64(slot / PAGE_TOKENS) * (PAGE_TOKENS * WIDTH) + (col / HEAD * PAGE_TOKENS + slot % PAGE_TOKENS) * HEAD + col % HEAD;
+}
+
+// Programmatic dependent launch. Every kernel lets its successor start at once, and until it has awaited its
+// own predecessor it writes nothing and reads nothing that this step computes.
+INLINE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For a block with no work. One block must still wait, or the successor could overtake the predecessor.
+INLINE void sit_out() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) await_predecessor();
+}

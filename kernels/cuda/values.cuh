@@ -1,0 +1,135 @@
+// Element types, and the short vectors of f32 that generated code computes with.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using f32 = float;
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+
+#define INLINE __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INFINITE __int_as_float(0x7f800000)
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a < b ? b : a; }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int floor_power_of_two(int n) { return n < 2 ? 1 : 2 * floor_power_of_two(n / 2); }
+
+INLINE int lane_id() { return threadIdx.x % 32; }
+INLINE int warp_id() { return threadIdx.x / 32; }
+
+// Rounds two values into one register, the first in its low half.
+template <class T> INLINE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class T> INLINE float unpack(u32 pair, int half) {
+  if constexpr (same<T, bf16>) return __uint_as_float(half ? pair & 0xffff0000u : pair << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(half ? pair >> 16 : pair)));
+  return value;
+}
+
+// N neighbouring columns of a row. One of a single column broadcasts.
+template <int N> struct Vec {
+  float at[N];
+  INLINE float operator[](int i) const { return at[N == 1 ? 0 : i]; }
+};
+
+template <int N, class F> INLINE Vec<N> tabulate(F element) {
+  Vec<N> result;
+  UNROLL for (int i = 0; i < N; ++i) result.at[i] = element(i);
+  return result;
+}
+
+// N elements as memory holds them. Keeping them packed until they are used saves registers and waits.
+template <class T, int N> struct alignas(least(N * sizeof(T), 16)) Packed {
+  static constexpr int WORDS = N * sizeof(T) / 4;
+  u32 words[WORDS];
+};
+template <> struct Packed<bf16, 1> { u16 words[1]; };
+template <> struct Packed<f16, 1> { u16 words[1]; };
+
+template <int N, class T> INLINE Packed<T, N> fetch(const T* from) {
+  return *reinterpret_cast<const Packed<T, N>*>(from);
+}
+
+template <class T, int N> INLINE Vec<N> widen(Packed<T, N> packed) {
+  return tabulate<N>([&](int i) {
+    if constexpr (same<T, f32>) return __uint_as_float(packed.words[i]);
+    else if constexpr (same<T, i32>) return float(i32(packed.words[i]));
+    else return unpack<T>(packed.words[i / 2], i % 2);
+  });
+}
+
+template <class T, int N, int M> INLINE Packed<T, N> narrow(Vec<M> value) {
+  Packed<T, N> packed;
+  UNROLL for (int i = 0; i < N; i += 4 / sizeof(T)) {
+    if constexpr (same<T, f32>) packed.words[i] = __float_as_uint(value[i]);
+    else packed.words[i / 2] = pack<T>(value[i], value[i + 1]);
+  }
+  return packed;
+}
+
+template <int N, class T, int M> INLINE void store(T* to, Vec<M> value) {
+  *reinterpret_cast<Packed<T, N>*>(to) = narrow<T, N>(value);
+}
+
+template <class T, int N> INLINE Vec<N> rounded(Vec<N> value) { return widen(narrow<T, N>(value)); }
+
+// The IR's elementwise ops, under the IR's names.
+namespace op {
+
+#define UNARY(name, formula)                                                 \
+  template <int N> INLINE Vec<N> name(Vec<N> value) {                        \
+    return tabulate<N>([&](int i) { float x = value[i]; return formula; });  \
+  }
+UNARY(cast, x)
+UNARY(neg, -x)
+UNARY(exp, __expf(x))
+UNARY(rsqrt, rsqrtf(x))
+UNARY(sigmoid, __fdividef(1.0f, 1.0f + __expf(-x)))
+UNARY(tanh, tanhf(x))
+UNARY(erf, erff(x))
+UNARY(sin, sinf(x))
+UNARY(cos, cosf(x))
+
+#define BINARY(name, formula)                                                                      \
+  template <int N, int M> INLINE Vec<most(N, M)> name(Vec<N> left, Vec<M> right) {                 \
+    return tabulate<most(N, M)>([&](int i) { float a = left[i], b = right[i]; return formula; });  \
+  }
+BINARY(add, a + b)
+BINARY(sub, a - b)
+BINARY(mul, a * b)
+BINARY(div, a / b)
+BINARY(max, fmaxf(a, b))
+
+struct mean {
+  static INLINE float identity() { return 0.0f; }
+  static INLINE float combine(float a, float b) { return a + b; }
+  static INLINE float finish(float total, int count) { return total * (1.0f / count); }
+};
+
+struct peak {
+  static INLINE float identity() { return -INFINITE; }
+  static INLINE float combine(float a, float b) { return fmaxf(a, b); }
+  static INLINE float finish(float total, int) { return total; }
+};
+
+}  // namespace op
+
+// Combines each aligned run of LANES lanes, and gives all of them the result.
+template <class Op, int LANES> INLINE float across_lanes(float value) {
+  const u32 run = (0xffffffffu >> (32 - LANES)) << (lane_id() & ~(LANES - 1));
+  UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) value = Op::combine(value, __shfl_xor_sync(run, value, gap));
+  return value;
+}
