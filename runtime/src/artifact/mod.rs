@@ -5,6 +5,8 @@
 
 mod cache;
 mod header;
+#[cfg(test)]
+mod tests;
 
 use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader, Read, Write};
