@@ -34,11 +34,7 @@ impl Repo {
 
     /// The folder of whichever files are already cached. Uses no network.
     pub fn cached(&self) -> Option<PathBuf> {
-        let root = self.cache.join(format!("models--{}", self.id.replace('/', "--")));
-        // A revision that is no branch or tag is a commit.
-        let commit =
-            fs::read_to_string(root.join("refs").join(&self.revision)).unwrap_or(self.revision.clone());
-        Some(root.join("snapshots").join(commit.trim())).filter(|folder| folder.is_dir())
+        Some(self.root().join("snapshots").join(self.commit())).filter(|folder| folder.is_dir())
     }
 
     /// Downloads those of `files` that the model has and the cache lacks, and returns their folder.
@@ -54,13 +50,24 @@ impl Repo {
         let model = HFClient::builder().cache_dir(&self.cache).build_sync()?.model(owner, name);
         let request = model
             .snapshot_download()
-            .revision(&self.revision)
+            .revision(self.commit())
             .allow_patterns(files.iter().map(ToString::to_string).collect());
         request.progress(Bar::new(&self.id)).send().map_err(|error| self.explain(error))
     }
 
+    fn root(&self) -> PathBuf {
+        self.cache.join(format!("models--{}", self.id.replace('/', "--")))
+    }
+
+    /// The commit that the revision named when it was first cached, so that files never mix versions.
+    /// Otherwise the revision itself.
+    fn commit(&self) -> String {
+        let recorded = fs::read_to_string(self.root().join("refs").join(&self.revision));
+        recorded.as_deref().map_or(&*self.revision, str::trim).to_owned()
+    }
+
     fn explain(&self, error: HFError) -> Error {
-        let Self { id, revision, .. } = self;
+        let (id, revision) = (&self.id, self.commit());
         let (status, code) = match &error {
             HFError::Http { context }
             | HFError::AuthRequired { context }

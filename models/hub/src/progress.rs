@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 pub struct Bar {
     bar: ProgressBar,
@@ -31,8 +31,7 @@ impl ProgressHandler for Bar {
         let ProgressEvent::Download(event) = event else { return };
         match event {
             &DownloadEvent::Start { total_bytes, .. } if total_bytes > 0 && self.bar.length().is_none() => {
-                let megabytes = total_bytes as f64 / 1e6;
-                tracing::info!("downloading {megabytes:.1} MB of {}", self.bar.message());
+                tracing::info!("downloading {} of {}", HumanBytes(total_bytes), self.bar.message());
                 self.bar.set_length(total_bytes);
             }
             DownloadEvent::Progress { files } if self.bar.length().is_some() => {
