@@ -1,0 +1,142 @@
+//! From a model or an artifact to an executor that is ready to run.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use ingot_ir::Target;
+use ingot_models::{Config, Weights};
+use ingot_runtime::artifact::{Artifact, Header, Inputs};
+use ingot_runtime::cpu::CpuExecutor;
+use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot_runtime::step::{Executor, PoolOptions};
+
+use crate::compile::{BUILD, compile_cached};
+use crate::source::{Source, artifact_path};
+use crate::timing::timed;
+use crate::{Device, LoadFormat, ModelOptions, settings};
+
+pub struct Loaded {
+    pub executor: Box<dyn Executor>,
+    /// Holds the model's config, tokenizer and chat template.
+    pub folder: PathBuf,
+    /// What clients call the model.
+    pub name: String,
+}
+
+/// Loads a model, compiling it on a cache miss, or an artifact, which is never compiled.
+pub fn load(options: &ModelOptions) -> Result<Loaded> {
+    let flags = &options.compile;
+    let given =
+        artifact_path(&flags.model).map(|path| timed("read the artifact", || Artifact::read(path, BUILD)));
+    let given = given.transpose()?;
+    let header = given.as_ref().map(|artifact| &artifact.header);
+    let source = Source::new(flags, header)?;
+
+    // Whatever can be refused from the config alone is refused before any large download.
+    let config = Config::read(source.with_config()?)?;
+    let pool = pool_options(options, &config)?;
+    if let Some(header) = header {
+        settings::refuse_conflicts(&header.settings, flags)?;
+        refuse_other_config(header, &config, &source.model.name)?;
+    }
+    let gpu = open_gpu(options.device, header)?;
+    let (folder, weights) = timed("opened the checkpoint", || open_weights(&source, options.load_format))?;
+
+    let artifact = match given {
+        Some(artifact) => artifact,
+        None => timed("got the compiled model", || {
+            let config = untied_if_stored_apart(config, &weights);
+            let target = gpu.as_ref().map_or(Ok(Target::CPU), Gpu::target)?;
+            compile_cached(&config, settings::with_flags(&settings::defaults(&config, &target), flags))
+        })?,
+    };
+    weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;
+    let launch = LaunchOptions { graphs: !options.enforce_eager, ..LaunchOptions::default() };
+    let executor = timed("loaded the model", || start_executor(gpu, artifact, weights, pool, launch))?;
+    Ok(Loaded { executor, folder, name: flags.model.clone() })
+}
+
+fn pool_options(options: &ModelOptions, config: &Config) -> Result<PoolOptions> {
+    let &ModelOptions { gpu_memory_utilization, kv_cache_memory_bytes: bytes, .. } = options;
+    let context = options.max_model_len.unwrap_or(config.context);
+    ensure!(
+        (1..=config.context).contains(&context),
+        "--max-model-len is {context}, but must be from 1 to the model's `max_position_embeddings` ({})",
+        config.context
+    );
+    ensure!(
+        gpu_memory_utilization > 0.0 && gpu_memory_utilization <= 1.0,
+        "--gpu-memory-utilization is {gpu_memory_utilization}, but must be above 0 and at most 1"
+    );
+    Ok(PoolOptions { context, bytes, gpu_memory_utilization, poison: false })
+}
+
+/// Weights of the right shapes can still belong to another function, as when only the RoPE base differs.
+fn refuse_other_config(artifact: &Header, config: &Config, model: &str) -> Result<()> {
+    let changed = artifact.inputs.within("config")?.differences(&Inputs::of(config)?).join(", ");
+    ensure!(
+        changed.is_empty(),
+        "the artifact was compiled for another config than {model}'s: they differ in {changed}"
+    );
+    Ok(())
+}
+
+/// `None` means the CPU.
+fn open_gpu(device: Device, artifact: Option<&Header>) -> Result<Option<Gpu>> {
+    let open = || timed("opened the GPU", Gpu::open);
+    let compiled_for = artifact.map(|header| header.settings.target.parse::<Target>()).transpose()?;
+    match (device, compiled_for) {
+        (Device::Cpu, _) | (Device::Auto, Some(Target { sm: None, .. })) => Ok(None),
+        (Device::Auto, None) if !Gpu::is_present() => {
+            tracing::info!("there is no GPU, so the model runs on the CPU");
+            Ok(None)
+        }
+        (_, None) => open().map(Some),
+        (Device::Cuda, Some(Target { sm: None, .. })) => {
+            bail!("the artifact's target is cpu; for --device cuda, compile it with a GPU's --target")
+        }
+        (_, Some(wanted)) => {
+            let gpu = open().with_context(|| {
+                format!("the artifact's target is {wanted}, so it needs that GPU or --device cpu")
+            })?;
+            let actual = gpu.target()?;
+            ensure!(
+                actual.sm == wanted.sm,
+                "the artifact's target is {wanted}, but this GPU is {actual}; compile it with --target {actual}"
+            );
+            Ok(Some(gpu))
+        }
+    }
+}
+
+fn open_weights(source: &Source, format: LoadFormat) -> Result<(PathBuf, Weights)> {
+    match format {
+        LoadFormat::Auto => {
+            let folder = source.with_weights()?;
+            Weights::open(&folder).map(|weights| (folder, weights))
+        }
+        LoadFormat::Dummy => Ok((source.with_text()?, Weights::dummy())),
+    }
+}
+
+/// Like transformers, believes the tensors over the config.
+fn untied_if_stored_apart(mut config: Config, weights: &Weights) -> Config {
+    if config.tie_word_embeddings && weights.has_own_head() {
+        tracing::warn!("the config ties the LM head to the embeddings, but they differ; keeping both");
+        config.tie_word_embeddings = false;
+    }
+    config
+}
+
+fn start_executor(
+    gpu: Option<Gpu>,
+    Artifact { plan, code, .. }: Artifact,
+    weights: Weights,
+    pool: PoolOptions,
+    launch: LaunchOptions,
+) -> Result<Box<dyn Executor>> {
+    let Some(gpu) = gpu else { return Ok(Box::new(CpuExecutor::new(plan, Arc::new(weights), pool)?)) };
+    let code = code.context("the artifact has no GPU kernels")?;
+    Ok(Box::new(CudaExecutor::new(gpu, &plan, &code, &weights, pool, launch)?))
+}

@@ -1,0 +1,102 @@
+//! Settles the options that are compiled in: from flags and defaults, or against an existing artifact.
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+
+use anyhow::{Result, bail, ensure};
+use ingot_ir::{Bucket, DType, Phase, Target};
+use ingot_models::Config;
+use ingot_runtime::artifact::Settings;
+
+use crate::CompileOptions;
+
+const MAX_STEP_TOKENS: usize = 1 << 16;
+
+/// What `config` compiles with when no flag says otherwise.
+pub fn defaults(config: &Config, target: &Target) -> Settings {
+    let (max_num_batched_tokens, max_num_seqs) = match target.sm {
+        None => (512, 128),
+        Some(90 | 100) => (8192, 1024),
+        Some(_) => (2048, 256),
+    };
+    let dtype = match config.dtype.unwrap_or(DType::F32) {
+        DType::F32 if target.sm.is_some() => DType::BF16,
+        dtype => dtype,
+    };
+    let cudagraph_capture_sizes = Vec::new();
+    Settings {
+        target: target.to_string(),
+        dtype,
+        max_num_batched_tokens,
+        max_num_seqs,
+        cudagraph_capture_sizes,
+    }
+}
+
+/// `base` with the flags that were given. A limit that was not given makes room for one that was.
+pub fn with_flags(base: &Settings, flags: &CompileOptions) -> Settings {
+    let tokens = flags.max_num_batched_tokens;
+    let tokens = tokens.unwrap_or(base.max_num_batched_tokens.max(flags.max_num_seqs.unwrap_or(0)));
+    let sizes = match &flags.cudagraph_capture_sizes[..] {
+        [] => &base.cudagraph_capture_sizes,
+        sizes => sizes,
+    };
+    Settings {
+        target: base.target.clone(),
+        dtype: flags.dtype.dtype().unwrap_or(base.dtype),
+        max_num_batched_tokens: tokens,
+        max_num_seqs: flags.max_num_seqs.unwrap_or(base.max_num_seqs.min(tokens)),
+        cudagraph_capture_sizes: BTreeSet::from_iter(sizes).into_iter().copied().collect(),
+    }
+}
+
+/// Refuses, by name, a flag that asks for something other than what an artifact was compiled with.
+pub fn refuse_conflicts(compiled: &Settings, flags: &CompileOptions) -> Result<()> {
+    fn agree<T: PartialEq + Debug>(flag: &str, given: Option<T>, compiled: T) -> Result<()> {
+        match given {
+            Some(given) if given != compiled => {
+                bail!(
+                    "--{flag} is {given:?}, but the artifact has {compiled:?} compiled in; drop the flag or compile again"
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+    let sizes = with_flags(compiled, flags).cudagraph_capture_sizes;
+    agree("dtype", flags.dtype.dtype(), compiled.dtype)?;
+    agree("max-num-batched-tokens", flags.max_num_batched_tokens, compiled.max_num_batched_tokens)?;
+    agree("max-num-seqs", flags.max_num_seqs, compiled.max_num_seqs)?;
+    agree("cudagraph-capture-sizes", Some(&sizes), &compiled.cudagraph_capture_sizes)
+}
+
+/// What the passes make of these settings.
+pub fn pass_options(settings: &Settings) -> Result<ingot_passes::Options> {
+    let &Settings { max_num_batched_tokens: tokens, max_num_seqs: sequences, .. } = settings;
+    let target: Target = settings.target.parse()?;
+    ensure!(
+        target.sm.is_none() || settings.dtype != DType::F32,
+        "--dtype float32 runs only on the CPU; on {target} the types are bfloat16 and float16"
+    );
+    ensure!(
+        (1..=tokens.min(MAX_STEP_TOKENS)).contains(&sequences),
+        "--max-num-seqs is {sequences}, but must be from 1 to --max-num-batched-tokens ({})",
+        tokens.min(MAX_STEP_TOKENS)
+    );
+    ensure!(
+        tokens <= MAX_STEP_TOKENS,
+        "--max-num-batched-tokens is {tokens}, but can be at most {MAX_STEP_TOKENS}"
+    );
+
+    let mut buckets = ingot_passes::default_buckets(&target, tokens, sequences);
+    let sizes = &settings.cudagraph_capture_sizes;
+    if let Some(size) = sizes.iter().find(|size| !(1..=sequences).contains(size)) {
+        bail!(
+            "--cudagraph-capture-sizes has {size}, but each must be from 1 to --max-num-seqs ({sequences})"
+        );
+    }
+    if !sizes.is_empty() {
+        buckets.retain(|bucket| bucket.phase == Phase::Mixed);
+        buckets.splice(..0, sizes.iter().copied().map(Bucket::decode));
+    }
+    Ok(ingot_passes::Options { target, buckets, rewrite: true })
+}
