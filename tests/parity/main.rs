@@ -1,0 +1,139 @@
+//! Logprobs against transformers, for every plan and executor.
+//!
+//! This binary can be copied to a machine with a GPU and run there from the repository's root. If that
+//! machine cannot reach the Hub, `INGOT_TEST_SMOLLM2` names a folder with SmolLM2's files.
+
+mod driver;
+mod reference;
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use ingot::codegen::Nvrtc;
+use ingot::ir::plan::PAGE_TOKENS;
+use ingot::ir::{Bucket, DType, Plan, Target};
+use ingot::models::{Config, Weights};
+use ingot::runtime::cpu::CpuExecutor;
+use ingot::runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot::runtime::step::{Executor, PoolOptions};
+
+use driver::Driver;
+use reference::Reference;
+
+const HALF_TYPES: [DType; 2] = [DType::BF16, DType::F16];
+
+static SMOLLM2: LazyLock<PathBuf> = LazyLock::new(|| {
+    let model = env::var("INGOT_TEST_SMOLLM2").unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".to_owned());
+    ingot::download(&model).unwrap()
+});
+
+struct Case {
+    label: String,
+    dtype: DType,
+    target: Target,
+    plan: Plan,
+    weights: Arc<Weights>,
+    reference: Reference,
+}
+
+impl Case {
+    fn new(model: &str, target: &str, dtype: DType) -> Self {
+        let folder =
+            if model == "smollm2" { SMOLLM2.clone() } else { ["tests/fixtures", model].iter().collect() };
+        let target: Target = target.parse().unwrap();
+        let decode = [1, 2, 4, 8, 16, 32, 64].map(Bucket::decode).into_iter();
+        let mixed = [16, 64, 128, 256, 1024].map(|tokens| Bucket::mixed(tokens, 128));
+        let options =
+            ingot::passes::Options { target, buckets: decode.chain(mixed).collect(), rewrite: true };
+        let module = Config::read(&folder).unwrap().trace(dtype).unwrap();
+        let plan = ingot::passes::compile(&module, &options).unwrap();
+        let weights = Arc::new(Weights::open(&folder).unwrap());
+        weights.check(&plan.weights).unwrap();
+        let label = format!("{model} in {dtype} for {target}");
+        Self { label, dtype, target, plan, weights, reference: Reference::read(model) }
+    }
+
+    fn pool(&self) -> PoolOptions {
+        let lengths = self.reference.sequences.iter().map(|sequence| sequence.tokens.len());
+        // Every sequence runs twice, and the greedy one is shorter than two pages.
+        let pages = 2 * lengths.clone().map(|tokens| tokens.div_ceil(PAGE_TOKENS)).sum::<usize>() + 2;
+        let bytes = Some(pages * self.plan.page_bytes());
+        PoolOptions { context: lengths.max().unwrap(), bytes, gpu_memory_utilization: 0.9, poison: true }
+    }
+
+    fn check_on_cpu(&self) {
+        self.check(CpuExecutor::new(self.plan.clone(), self.weights.clone(), self.pool()).unwrap());
+    }
+
+    /// Runs the target's kernels on whichever GPU there is.
+    fn check_on_gpu(&self) {
+        let (gpu, nvrtc) = (Gpu::open().unwrap(), Nvrtc::find(&ingot::cache_dir()).unwrap());
+        let sm = gpu.target().unwrap().sm.unwrap();
+        let code = ingot::codegen::compile_as(&self.plan, &self.target, sm, &nvrtc).unwrap();
+        let launch = LaunchOptions::default();
+        self.check(CudaExecutor::new(gpu, &self.plan, &code, &self.weights, self.pool(), launch).unwrap());
+    }
+
+    fn check(&self, executor: impl Executor + 'static) {
+        let Self { label, dtype, reference, .. } = self;
+        let mut driver = Driver::new(Box::new(executor));
+        reference.assert_within_bounds(
+            &format!("{label}, prefill"),
+            *dtype,
+            &driver.prefill_errors(&reference.sequences),
+        );
+        reference.assert_within_bounds(
+            &format!("{label}, decode"),
+            *dtype,
+            &driver.decode_errors(&reference.sequences),
+        );
+        if *dtype == DType::F32 {
+            assert_eq!(driver.greedy(&reference.greedy), reference.greedy.tokens, "{label}, greedy");
+        }
+    }
+}
+
+/// The tests take turns, so that a fault on the GPU is reported by the one that caused it.
+fn check_on_gpu(model: &str, target: &str) {
+    static GPU: Mutex<()> = Mutex::new(());
+    let _turn = GPU.lock();
+    HALF_TYPES.into_iter().for_each(|dtype| Case::new(model, target, dtype).check_on_gpu());
+}
+
+macro_rules! parity {
+    ($($module:ident $model:literal),*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn cpu_plan_in_f32() {
+                Case::new($model, "cpu", DType::F32).check_on_cpu();
+            }
+
+            #[test]
+            fn cpu_plan_in_16_bits() {
+                HALF_TYPES.into_iter().for_each(|dtype| Case::new($model, "cpu", dtype).check_on_cpu());
+            }
+
+            #[test]
+            fn sm_90_plan_on_the_cpu() {
+                HALF_TYPES.into_iter().for_each(|dtype| Case::new($model, "sm_90", dtype).check_on_cpu());
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn sm_90_kernels() {
+                check_on_gpu($model, "sm_90");
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn sm_80_kernels() {
+                check_on_gpu($model, "sm_80");
+            }
+        }
+    )*};
+}
+
+parity!(tiny_llama "tiny-llama", tiny_llama_biased "tiny-llama-biased", tiny_qwen3 "tiny-qwen3", smollm2 "smollm2");
