@@ -1,0 +1,36 @@
+//! The command line. Results go to standard output, and progress to standard error.
+
+mod arguments;
+mod batch;
+mod chat;
+mod compile;
+mod flags;
+mod generate;
+mod serve;
+mod vllm_flags;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// A compiler and server for language models
+#[derive(Parser)]
+#[command(name = "ingot", version, args_override_self = true)]
+enum Command {
+    /// Serve a model behind the OpenAI API
+    Serve(serve::Args),
+    /// Complete prompts, or a file of requests
+    Generate(generate::Args),
+    /// Talk to a model in the terminal
+    Chat(chat::Args),
+    /// Build a model's artifact, with no GPU and no weights
+    Compile(compile::Args),
+}
+
+pub fn run() -> Result<()> {
+    match Command::parse_from(arguments::expand(std::env::args_os())?) {
+        Command::Serve(args) => serve::run(args),
+        Command::Generate(args) => generate::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Compile(args) => compile::run(args),
+    }
+}

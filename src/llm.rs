@@ -1,0 +1,98 @@
+//! A model as a library: prompts in, completions out.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ingot_runtime::artifact::Header;
+use ingot_server::{Completion, Metrics, ModelText, Prompt, SamplingParams, Service, ServiceOptions};
+use tokio::runtime::{self, Runtime};
+
+use crate::source::{Source, artifact_path};
+use crate::timing::timed;
+use crate::{CompileOptions, ModelOptions, load};
+
+/// A loaded model. Its methods block, so async code should use [`Llm::service`] instead.
+///
+/// ```no_run
+/// use ingot::{Llm, SamplingParams};
+///
+/// let llm = Llm::new("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+/// let params = SamplingParams { max_tokens: Some(32), temperature: Some(0.0), ..Default::default() };
+/// for completion in llm.generate(["The capital of France is", "One, two,"], &params)? {
+///     println!("{}", completion.text);
+/// }
+/// # anyhow::Ok(())
+/// ```
+pub struct Llm {
+    service: Arc<Service>,
+}
+
+impl Llm {
+    /// Loads a Hub id, a folder or an artifact, with the default options.
+    pub fn new(model: &str) -> Result<Self> {
+        Self::with_options(&ModelOptions::new(model), ServiceOptions::default())
+    }
+
+    pub fn with_options(model: &ModelOptions, options: ServiceOptions) -> Result<Self> {
+        let folder = text_folder(&model.compile)?;
+        let tokenizer_folder = match &options.tokenizer {
+            Some(tokenizer) => text_folder(&CompileOptions::new(tokenizer))?,
+            None => folder.clone(),
+        };
+        let load_text =
+            || timed("loaded the tokenizer", || ModelText::load(&folder, &tokenizer_folder, &options));
+        let (loaded, text) = thread::scope(|scope| {
+            let text = scope.spawn(load_text);
+            (load(model), text.join().unwrap_or_else(|_| Err(anyhow!("the tokenizer could not be read"))))
+        });
+        let loaded = loaded?;
+        Ok(Self { service: Service::start(&loaded.name, loaded.executor, text?, options)? })
+    }
+
+    /// Completes all the prompts as one batch, and returns `params.n` completions for each, in order.
+    pub fn generate<P: Into<Prompt>>(
+        &self,
+        prompts: impl IntoIterator<Item = P>,
+        params: &SamplingParams,
+    ) -> Result<Vec<Completion>> {
+        let complete = async |prompt: P| self.service.generate(prompt.into(), params.clone())?.finish().await;
+        // Half the queue keeps the batch full, and leaves room for other callers.
+        let at_once = (self.service.seats() / 2 / params.n.unwrap_or(1).max(1)).max(1);
+        let all = stream::iter(prompts).map(&complete).buffered(at_once).try_concat();
+        let mut completions = waiter()?.block_on(all)?;
+        completions.iter_mut().enumerate().for_each(|(index, completion)| completion.index = index);
+        Ok(completions)
+    }
+
+    /// Completes one prompt, and yields what each token adds. Dropping the iterator cancels the rest.
+    pub fn stream(
+        &self,
+        prompt: Prompt,
+        params: SamplingParams,
+    ) -> Result<impl Iterator<Item = Result<Completion>> + use<>> {
+        let (mut generation, waiter) = (self.service.generate(prompt, params)?, waiter()?);
+        Ok(std::iter::from_fn(move || waiter.block_on(generation.next()).map_err(Into::into).transpose()))
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        self.service.metrics()
+    }
+
+    pub fn service(&self) -> &Arc<Service> {
+        &self.service
+    }
+}
+
+/// The engine has a thread of its own, so the caller's thread only waits.
+fn waiter() -> Result<Runtime> {
+    Ok(runtime::Builder::new_current_thread().build()?)
+}
+
+/// The folder with a model's tokenizer, which is found without its weights.
+fn text_folder(options: &CompileOptions) -> Result<PathBuf> {
+    let header = artifact_path(&options.model).map(Header::read).transpose()?;
+    Source::new(options, header.as_ref())?.with_text()
+}
