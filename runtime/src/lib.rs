@@ -2,6 +2,7 @@
 
 pub mod artifact;
 pub mod cpu;
+pub mod cuda;
 pub mod engine;
 pub mod request;
 pub mod scheduler;

@@ -1,0 +1,158 @@
+//! Keeps up to two steps in flight on one stream.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::{CudaEvent, CudaStream};
+use ingot_ir::Plan;
+use ingot_ir::launch::DeviceCode;
+use ingot_kernels::step as device;
+use ingot_models::Weights;
+
+use super::driver::PinnedMemory;
+use super::graphs::Graphs;
+use super::residents::Residents;
+use super::staging::{self, Layout};
+use super::{Gpu, LaunchOptions};
+use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
+
+const STEPS_IN_FLIGHT: usize = 2;
+
+pub struct CudaExecutor {
+    capacity: Capacity,
+    stream: Arc<CudaStream>,
+    residents: Arc<Residents>,
+    graphs: Graphs,
+    /// By bucket: the step buffer's layout, and the arena offset of the logits.
+    layouts: Vec<(Layout, usize)>,
+    idle: Vec<Slot>,
+    unfinished: VecDeque<Slot>,
+    /// The last step's bucket and outputs.
+    last: (usize, usize),
+}
+
+/// The host memory of one step. The device uses it from launch until `done`.
+struct Slot {
+    description: PinnedMemory,
+    reports: PinnedMemory,
+    /// For each output, the top logprobs that it asked for.
+    alternatives: Vec<Option<usize>>,
+    done: CudaEvent,
+}
+
+impl CudaExecutor {
+    /// Loads the weights, captures every bucket, and runs each once, so that no later step is slow.
+    pub fn new(
+        gpu: Gpu,
+        plan: &Plan,
+        code: &DeviceCode,
+        weights: &Weights,
+        pool: PoolOptions,
+        launch: LaunchOptions,
+    ) -> Result<Self> {
+        weights.check(&plan.weights)?;
+        let schedules = plan.schedules.iter().zip(&code.schedules);
+        let layouts: Vec<_> = schedules
+            .map(|(schedule, code)| (Layout::new(schedule.bucket, code.attention), schedule.logits))
+            .collect();
+        let step_bytes = layouts
+            .iter()
+            .map(|(layout, _)| layout.most_bytes(pool.context, plan.vocabulary))
+            .max()
+            .unwrap_or(0);
+        let buckets = plan.buckets();
+        let most_outputs = buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
+
+        let stream = gpu.context.new_stream()?;
+        let residents = Arc::new(Residents::new(&gpu, plan, code, weights, pool, step_bytes, &stream)?);
+        let slot = |_| {
+            Ok(Slot {
+                description: PinnedMemory::new(&gpu.context, step_bytes)?,
+                reports: PinnedMemory::new(&gpu.context, most_outputs * size_of::<device::Report>())?,
+                alternatives: Vec::new(),
+                done: gpu.context.new_event(None)?,
+            })
+        };
+        let mut executor = Self {
+            capacity: Capacity {
+                buckets,
+                pages: residents.pages,
+                context: pool.context,
+                vocabulary: plan.vocabulary,
+            },
+            graphs: Graphs::new(plan, code, residents.clone(), launch, &stream)?,
+            idle: (0..STEPS_IN_FLIGHT).map(slot).collect::<Result<_>>()?,
+            unfinished: VecDeque::new(),
+            last: (0, 0),
+            stream,
+            residents,
+            layouts,
+        };
+        // An empty step touches no page.
+        for bucket in 0..executor.layouts.len() {
+            executor.launch(&Step { bucket, ..Step::default() })?;
+            executor.finish()?;
+        }
+        Ok(executor)
+    }
+
+    /// Swaps in other kernels for the same plan, so that tilings can be compared without reloading.
+    pub fn replace_code(&mut self, plan: &Plan, code: &DeviceCode, launch: LaunchOptions) -> Result<()> {
+        ensure!(self.unfinished.is_empty(), "a step is still running");
+        self.graphs = Graphs::new(plan, code, self.residents.clone(), launch, &self.stream)?;
+        Ok(())
+    }
+}
+
+impl Executor for CudaExecutor {
+    fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<()> {
+        self.stream.context().bind_to_thread()?;
+        let mut slot = self.idle.pop().context("two steps are already unfinished")?;
+        let buffer = &self.residents.step_buffer;
+        let (layout, _) = self.layouts[step.bucket];
+        let bytes = layout.pack(step, slot.description.bytes_mut(), buffer.address(), slot.reports.address());
+        buffer.upload(0, &slot.description, bytes, &self.stream)?;
+        self.graphs.run(step.bucket, &self.stream)?;
+        slot.done.record(&self.stream)?;
+
+        let alternatives =
+            step.outputs.iter().map(|output| Some(output.logprobs?.min(self.capacity.vocabulary)));
+        slot.alternatives = alternatives.collect();
+        self.unfinished.push_back(slot);
+        self.last = (step.bucket, step.outputs.len());
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Vec<Sample>> {
+        let mut slot = self.unfinished.pop_front().context("no step is running")?;
+        slot.done.synchronize().context("the GPU failed")?;
+        let reports: &[device::Report] = bytemuck::cast_slice(slot.reports.bytes_mut());
+        let samples = reports
+            .iter()
+            .zip(&slot.alternatives)
+            .map(|(report, &count)| staging::unpack(report, count))
+            .collect();
+        self.idle.push(slot);
+        Ok(samples)
+    }
+
+    fn logits(&mut self) -> Result<Vec<Vec<f32>>> {
+        ensure!(self.unfinished.is_empty(), "a step is still running");
+        let ((bucket, outputs), vocabulary) = (self.last, self.capacity.vocabulary);
+        let mut logits = vec![0.0; outputs * vocabulary];
+        self.residents.arena.download(self.layouts[bucket].1, bytemuck::cast_slice_mut(&mut logits))?;
+        Ok(logits.chunks(vocabulary).map(<[f32]>::to_vec).collect())
+    }
+}
+
+impl Drop for CudaExecutor {
+    fn drop(&mut self) {
+        // Running kernels use memory that the fields are about to free.
+        _ = self.stream.synchronize();
+    }
+}

@@ -1,0 +1,58 @@
+//! Finds the GPU.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::{CudaContext, result, sys};
+use ingot_ir::Target;
+
+/// NVRTC 13 builds the kernels, and older drivers do not load its cubins.
+const OLDEST_DRIVER: i32 = 13_000;
+
+/// The first visible GPU. `CUDA_VISIBLE_DEVICES` chooses among several.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(super) context: Arc<CudaContext>,
+    memory_bytes: usize,
+}
+
+impl Gpu {
+    pub fn is_present() -> bool {
+        has_driver() && CudaContext::device_count().is_ok_and(|count| count > 0)
+    }
+
+    pub fn open() -> Result<Self> {
+        ensure!(has_driver(), "there is no NVIDIA driver: libcuda.so was not found");
+        let mut version = 0;
+        // SAFETY: the library is present, and the pointer is valid for a write.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        ensure!(
+            version >= OLDEST_DRIVER,
+            "this NVIDIA driver supports CUDA {major}.{minor}, but Ingot needs CUDA 13 (driver 580 or later)"
+        );
+        let context = CudaContext::new(0).context("cannot open the GPU")?;
+        let (_, memory_bytes) = result::mem_get_info()?;
+        Ok(Self { context, memory_bytes })
+    }
+
+    pub fn target(&self) -> Result<Target> {
+        let (major, minor) = self.context.compute_capability()?;
+        let name = self.context.name()?;
+        format!("sm_{major}{minor}").parse().with_context(|| format!("Ingot cannot compile for this {name}"))
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    pub(super) fn free_bytes(&self) -> Result<usize> {
+        self.context.bind_to_thread()?;
+        Ok(result::mem_get_info()?.0)
+    }
+}
+
+fn has_driver() -> bool {
+    // SAFETY: this loads NVIDIA's driver library, whose initialisers are sound.
+    unsafe { sys::is_culib_present() }
+}

@@ -1,0 +1,153 @@
+//! Binds each schedule's launches to addresses, and captures them.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use cudarc::driver::CudaStream;
+use ingot_ir::Plan;
+use ingot_ir::launch::{DeviceCode, Launch, ScheduleCode, TensorMap};
+use ingot_ir::plan::{PAGE_TOKENS, Place, Schedule};
+use ingot_kernels::step as device;
+
+use super::driver::{self, Graph, Module};
+use super::residents::Residents;
+use super::staging::Layout;
+
+#[derive(Clone, Copy, Debug)]
+pub struct LaunchOptions {
+    /// Replay a captured graph for each step, instead of launching its kernels one by one.
+    pub graphs: bool,
+    /// Let each kernel start before its predecessor ends, where the target can. Results are the same bits.
+    pub overlap: bool,
+}
+
+impl Default for LaunchOptions {
+    fn default() -> Self {
+        Self { graphs: true, overlap: true }
+    }
+}
+
+/// Every bucket's step, ready to run.
+pub struct Graphs {
+    steps: Vec<BoundStep>,
+    modules: Vec<Module>,
+    overlap: bool,
+    /// The kernels point into these.
+    _residents: Arc<Residents>,
+}
+
+struct BoundStep {
+    addresses: device::Step,
+    launches: Vec<BoundLaunch>,
+    graph: Option<Graph>,
+}
+
+struct BoundLaunch {
+    launch: Launch,
+    operands: Vec<u64>,
+    maps: Vec<[u64; 16]>,
+}
+
+impl Graphs {
+    /// `code` must have been generated from `plan`, and `residents` allocated for both.
+    pub fn new(
+        plan: &Plan,
+        code: &DeviceCode,
+        residents: Arc<Residents>,
+        options: LaunchOptions,
+        stream: &CudaStream,
+    ) -> Result<Self> {
+        let modules = code.cubins.iter().map(|cubin| Module::load(stream.context(), cubin));
+        let modules = modules.collect::<Result<_>>().context("cannot load the kernels")?;
+        let bind = |(schedule, code)| Binder::new(plan, schedule, code, &residents).step();
+        let steps = plan.schedules.iter().zip(&code.schedules).map(bind).collect::<Result<_>>()?;
+        let mut graphs =
+            Self { steps, modules, overlap: options.overlap && code.overlaps, _residents: residents };
+        for index in (0..graphs.steps.len()).filter(|_| options.graphs) {
+            graphs.steps[index].graph = Some(Graph::capture(stream, || graphs.run(index, stream))?);
+        }
+        Ok(graphs)
+    }
+
+    /// Enqueues the step that the step buffer describes.
+    pub fn run(&self, bucket: usize, stream: &CudaStream) -> Result<()> {
+        let step = &self.steps[bucket];
+        if let Some(graph) = &step.graph {
+            // SAFETY: `self` owns the modules and shares the memory that the graph was captured with.
+            return unsafe { graph.launch(stream) };
+        }
+        for (index, BoundLaunch { launch, operands, maps }) in step.launches.iter().enumerate() {
+            let fixed = [bytemuck::bytes_of(&step.addresses), bytemuck::cast_slice(operands)];
+            let parameters: Vec<&[u8]> =
+                fixed.into_iter().chain(maps.iter().map(bytemuck::bytes_of)).collect();
+            // Kernels read the step buffer before they wait, so the first must wait for its upload.
+            let overlap = self.overlap && index > 0;
+            // SAFETY: the parameters are laid out as `Launch` says, and point into the residents.
+            unsafe { self.modules[launch.cubin].launch(launch, &parameters, overlap, stream) }
+                .with_context(|| format!("cannot launch {}", launch.entry))?;
+        }
+        Ok(())
+    }
+}
+
+struct Binder<'a> {
+    plan: &'a Plan,
+    schedule: &'a Schedule,
+    code: &'a ScheduleCode,
+    residents: &'a Residents,
+    layout: Layout,
+}
+
+impl<'a> Binder<'a> {
+    fn new(plan: &'a Plan, schedule: &'a Schedule, code: &'a ScheduleCode, residents: &'a Residents) -> Self {
+        Self { plan, schedule, code, residents, layout: Layout::new(schedule.bucket, code.attention) }
+    }
+
+    fn step(&self) -> Result<BoundStep> {
+        let logits = [Place::Arena(self.schedule.logits)];
+        let mut launches = vec![self.bind(&self.code.preamble, &logits)?];
+        for call in &self.schedule.calls {
+            let places = [&call.arguments[..], &call.results[..]].concat();
+            for launch in &self.code.kernels[&call.kernel] {
+                launches.push(self.bind(launch, &places)?);
+            }
+        }
+        for launch in &self.code.sampling {
+            launches.push(self.bind(launch, &logits)?);
+        }
+        Ok(BoundStep {
+            addresses: self.layout.addresses(self.residents.common_addresses()),
+            launches,
+            graph: None,
+        })
+    }
+
+    fn bind(&self, launch: &Launch, places: &[Place]) -> Result<BoundLaunch> {
+        let encode = |map: &TensorMap| {
+            let place = places[map.operand];
+            let rows = match (map.rows, place) {
+                (Some(rows), _) => rows,
+                (None, Place::Cache(index)) => {
+                    self.residents.pages * self.plan.caches[index].heads * PAGE_TOKENS
+                }
+                (None, _) => bail!("only a cache has no size in the plan"),
+            };
+            driver::tensor_map(self.address(place), rows, map.cols, map.box_rows)
+        };
+        let maps = launch.maps.iter().map(encode).collect::<Result<_>>()?;
+        Ok(BoundLaunch {
+            launch: launch.clone(),
+            operands: places.iter().map(|&place| self.address(place)).collect(),
+            maps,
+        })
+    }
+
+    fn address(&self, place: Place) -> u64 {
+        match place {
+            Place::Arena(offset) => self.residents.arena.address() + offset as u64,
+            Place::Weight(index) => self.residents.weight(index),
+            Place::Cache(index) => self.residents.cache(index),
+            Place::Input(input) => self.residents.step_buffer.address() + self.layout.input(input) as u64,
+        }
+    }
+}

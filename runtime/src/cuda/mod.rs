@@ -1,0 +1,14 @@
+//! The CUDA executor: each bucket's whole step is one captured graph.
+
+mod driver;
+mod executor;
+mod gpu;
+mod graphs;
+mod items;
+mod residents;
+mod staging;
+mod upload;
+
+pub use executor::CudaExecutor;
+pub use gpu::Gpu;
+pub use graphs::LaunchOptions;
