@@ -92,7 +92,7 @@ fn open_gpu(device: Device, artifact: Option<&Header>) -> Result<Option<Gpu>> {
             tracing::info!("there is no GPU, so the model runs on the CPU");
             Ok(None)
         }
-        (_, None) => open().map(Some),
+        (_, None) => open().map(Some).context("cannot use a GPU (--device cpu needs none)"),
         (Device::Cuda, Some(Target { sm: None, .. })) => {
             bail!("the artifact's target is cpu; for --device cuda, compile it with a GPU's --target")
         }
