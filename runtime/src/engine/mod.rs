@@ -108,6 +108,9 @@ impl Engine {
 
     /// Queues all of the requests, or none.
     pub fn submit(&self, requests: Vec<Request>) -> Result<Updates, SubmitError> {
+        if let Some(reason) = self.stop_reason() {
+            return Err(SubmitError::Stopped(reason.to_owned()));
+        }
         let (sender, receiver) = updates::channel(MAX_UNREAD_UPDATES * requests.len().max(1));
         let (mut ids, mut entries) = (Vec::new(), Vec::new());
         for (index, request) in requests.into_iter().enumerate() {
@@ -118,10 +121,8 @@ impl Engine {
             ids.push(sequence.id());
             entries.push((sequence, Client { index, updates: sender.clone(), guide, _seat: seat }));
         }
-        let sent = self.commands.send(Command::Submit(entries));
-        if sent.is_err() || self.stop_reason().is_some() {
-            return Err(SubmitError::Stopped(self.stop_reason().unwrap_or_default().to_owned()));
-        }
+        // If the engine has stopped meanwhile, the updates say so.
+        self.commands.send(Command::Submit(entries)).ok();
         let unfinished = ids.into_iter().map(Some).collect();
         Ok(Updates { receiver, unfinished, commands: self.commands.clone(), status: self.status.clone() })
     }
@@ -172,19 +173,18 @@ impl Updates {
     /// Returns `None` once each request has had its last event or been cancelled. Safe to use in `select!`.
     pub async fn next(&mut self) -> Option<Update> {
         loop {
-            let first_unfinished = self.unfinished.iter().position(Option::is_some)?;
-            let update = match self.receiver.recv().await {
-                Some(update) => update,
-                None => {
-                    let reason =
-                        self.status.stopped.get().map_or("the reply was read too slowly", String::as_str);
-                    Update {
-                        index: first_unfinished,
-                        at: Instant::now(),
-                        event: Event::Failed(reason.into()),
-                    }
-                }
+            let index = self.unfinished.iter().position(Option::is_some)?;
+            // The engine's thread may be stuck in a step, and so unable to report that it was stopped.
+            let received = tokio::select! {
+                biased;
+                update = self.receiver.recv() => update,
+                _ = self.status.stopped.wait() => None,
             };
+            let update = received.unwrap_or_else(|| {
+                let reason =
+                    self.status.stopped.get().map_or("the reply was read too slowly", String::as_str);
+                Update { index, at: Instant::now(), event: Event::Failed(reason.to_owned()) }
+            });
             let id = &mut self.unfinished[update.index];
             if id.is_some() {
                 id.take_if(|_| update.event.is_last());

@@ -38,7 +38,6 @@ pub struct Client {
 }
 
 pub struct Worker {
-    // Fields drop in order: clients hear of a stop before the executor, which may be slow to free, goes.
     clients: HashMap<SequenceId, Client>,
     inbox: Receiver<Command>,
     masks: Masks,
