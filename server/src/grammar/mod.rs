@@ -3,7 +3,7 @@
 mod gbnf;
 mod spec;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use ingot_runtime::request::{Grammar, Guide};
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
@@ -44,7 +44,7 @@ impl Grammars {
             let free = factory.tok_env().tok_trie().eos_token_set().negated();
             Reasoning { underway: thinking == Thinking::Underway, start, end, free }
         });
-        Ok(Arc::new(Compiled(std::sync::Mutex::new(Cursor { matcher, reasoning }))))
+        Ok(Arc::new(Compiled(Mutex::new(Cursor { matcher, reasoning }))))
     }
 
     fn build_factory(&self) -> anyhow::Result<ParserFactory> {
@@ -63,11 +63,11 @@ impl Grammars {
 }
 
 /// A cursor at the start of its grammar.
-struct Compiled(std::sync::Mutex<Cursor>);
+struct Compiled(Mutex<Cursor>);
 
 impl Grammar for Compiled {
     fn start(&self) -> Box<dyn Guide> {
-        let start = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let start = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         Box::new(Cursor { matcher: start.matcher.deep_clone(), reasoning: start.reasoning.clone() })
     }
 }
@@ -110,5 +110,38 @@ impl Guide for Cursor {
             mask.allow_token(reasoning.start);
         }
         Ok(mask.as_slice().to_vec())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const WORDS: [&str; 5] = ["end", THINK_START, THINK_END, "yes", "no"];
+
+    /// The words that may follow `reply`, when the answer must be "yes".
+    fn allowed_after(thinking: Thinking, reply: &[u32]) -> Vec<&'static str> {
+        let vocab: serde_json::Map<_, _> =
+            WORDS.iter().zip(0..).map(|(&word, id)| (word.into(), json!(id))).collect();
+        let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "no"});
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, json!({"version": "1.0", "model": model}).to_string()).unwrap();
+        let grammars = Grammars::new(Arc::new(Tokenizer::load(file.path()).unwrap()), vec![0], WORDS.len());
+
+        let mut guide = grammars.compile(&OutputFormat::Regex(" yes".into()), thinking).unwrap().start();
+        let first = guide.advance(None).unwrap();
+        let mask = reply.iter().fold(first, |_, &token| guide.advance(Some(token)).unwrap());
+        WORDS.into_iter().zip(0..).filter(|(_, id)| mask[0] >> id & 1 == 1).map(|(word, _)| word).collect()
+    }
+
+    #[test]
+    fn a_grammar_binds_the_answer_but_not_the_reasoning() {
+        assert_eq!(allowed_after(Thinking::Over, &[]), ["yes"]);
+        assert_eq!(allowed_after(Thinking::Possible, &[]), [THINK_START, "yes"]);
+        assert_eq!(allowed_after(Thinking::Possible, &[3]), ["end"]);
+        assert_eq!(allowed_after(Thinking::Possible, &[1, 4]), WORDS[1..]);
+        assert_eq!(allowed_after(Thinking::Underway, &[4, 2]), ["yes"]);
     }
 }

@@ -5,6 +5,8 @@ mod markers;
 mod python_json;
 mod reasoning;
 mod template;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod tool_calls;
 

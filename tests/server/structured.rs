@@ -1,0 +1,47 @@
+use serde_json::{Value, json};
+
+use crate::harness::{COMPLETIONS, Server, list, with};
+
+/// Eight sampled completions, each of which ran to its grammar's end.
+fn texts(server: &Server, constraint: Value) -> Vec<String> {
+    let body = with(&json!({"prompt": "Hi", "n": 8, "seed": 1, "max_tokens": 200}), constraint);
+    let choices: Vec<Value> = list(&server.ok(COMPLETIONS, &body)["choices"]);
+    assert!(choices.iter().all(|choice| choice["finish_reason"] == "stop"), "{choices:?}");
+    choices.iter().map(|choice| choice["text"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn output_follows_a_schema_under_each_of_its_spellings() {
+    let server = Server::start(&[]);
+    let schema = json!({
+        "type": "object", "required": ["age", "name"], "additionalProperties": false,
+        "properties": {"age": {"type": "integer", "minimum": 1, "maximum": 99}, "name": {"type": "string", "maxLength": 4}},
+    });
+    let expected = texts(&server, json!({"structured_outputs": {"json": schema}}));
+    for text in &expected {
+        let person: Value = serde_json::from_str(text).unwrap();
+        assert!((1..=99).contains(&person["age"].as_u64().unwrap()), "{text}");
+        assert!(person["name"].as_str().unwrap().chars().count() <= 4, "{text}");
+    }
+    let format = json!({"type": "json_schema", "json_schema": {"name": "person", "schema": schema}});
+    assert_eq!(texts(&server, json!({"response_format": format})), expected);
+    assert_eq!(texts(&server, json!({"guided_json": schema.to_string()})), expected);
+
+    let object = server.complete(&json!({"prompt": "Hi", "response_format": {"type": "json_object"}}));
+    assert!(object["text"].as_str().unwrap().starts_with('{'));
+}
+
+#[test]
+fn output_follows_a_regex_a_choice_or_a_grammar() {
+    let server = Server::start(&[]);
+    let gbnf = "# A fraction.\nroot ::= top-Half \"/\"\n  [x/]\ntop-Half ::= (\"1\" | \"2\"){1,1}";
+    for constraint in [
+        json!({"regex": "[12]/[x/]"}),
+        json!({"choice": ["1/x", "2/x", "1//", "2//"]}),
+        json!({"grammar": "start: (\"1\" | \"2\") \"/\" /[x\\/]/"}),
+        json!({"grammar": gbnf}),
+    ] {
+        let texts = texts(&server, json!({"structured_outputs": constraint, "ignore_eos": true}));
+        assert!(texts.iter().all(|text| ["1/x", "2/x", "1//", "2//"].contains(&text.as_str())), "{texts:?}");
+    }
+}
