@@ -50,6 +50,9 @@ impl Default for Penalties {
     }
 }
 
+/// Grammar code recurses as deeply as a user's grammar nests. A stack's untouched pages cost nothing.
+pub const GRAMMAR_STACK_BYTES: usize = 256 << 20;
+
 /// A language that the output must stay within.
 pub trait Grammar: Send + Sync {
     fn start(&self) -> Box<dyn Guide>;

@@ -7,10 +7,11 @@ use ingot_runtime::engine::{Update, Updates};
 use ingot_runtime::request::{Event, Finish};
 use ingot_runtime::step::Logprobs;
 use serde::Serialize;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::SamplingParams;
 use crate::error::{Error, ErrorKind, Result};
-use crate::metrics::{Metrics, Outcome, Timeline};
+use crate::metrics::{Outcome, Timeline};
 use crate::service::Service;
 use crate::text::{Detokenizer, MarkerScanner};
 
@@ -56,6 +57,7 @@ pub struct Generation {
     params: SamplingParams,
     prompts: Vec<Vec<u32>>,
     choices: Vec<Choice>,
+    _budget: OwnedSemaphorePermit,
 }
 
 struct Choice {
@@ -71,6 +73,7 @@ impl Generation {
         updates: Updates,
         params: SamplingParams,
         prompts: Vec<Vec<u32>>,
+        budget: OwnedSemaphorePermit,
         arrived: Instant,
     ) -> Self {
         let choice = |prompt: &Vec<u32>| Choice {
@@ -81,7 +84,7 @@ impl Generation {
         };
         let n = params.n.unwrap_or(1);
         let choices = prompts.iter().flat_map(|prompt| std::iter::repeat_n(prompt, n)).map(choice).collect();
-        Self { service, updates, params, prompts, choices }
+        Self { service, updates, params, prompts, choices, _budget: budget }
     }
 
     pub fn choices(&self) -> usize {
@@ -208,7 +211,7 @@ impl Choice {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        let metrics: &Metrics = &self.service.metrics;
+        let metrics = &self.service.metrics;
         self.choices.iter_mut().for_each(|choice| choice.timeline.finish(Outcome::Abort, metrics));
     }
 }

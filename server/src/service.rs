@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use ingot_runtime::engine::{Engine, EngineOptions};
+use ingot_runtime::engine::{Engine, EngineOptions, SubmitError};
 use ingot_runtime::request::Request;
 use ingot_runtime::step::{Draw, Executor};
+use tokio::sync::Semaphore;
 
 use crate::conversation::Conversation;
 use crate::error::{Error, ErrorKind, Result, require};
@@ -16,7 +17,7 @@ use crate::{Generation, SamplingParams, SchedulingPolicy, ServiceOptions, limits
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// No token is longer than this on average, so a longer text is refused before it is tokenized.
+/// No real text has longer tokens on average, so one far past the context is refused without tokenizing it.
 const MAX_BYTES_PER_TOKEN: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -61,6 +62,8 @@ pub struct Service {
     /// The model as the user named it.
     pub(crate) model: String,
     grammars: Grammars,
+    /// The queue counts sequences. This bounds their size as well.
+    token_budget: Arc<Semaphore>,
     seeds: Mutex<fastrand::Rng>,
 }
 
@@ -95,6 +98,7 @@ impl Service {
             engine: Engine::start(executor, engine_options, metrics.clone())?,
             grammars: Grammars::new(text.tokenizer.clone(), text.eos.clone(), capacity.vocabulary),
             seeds: Mutex::new(options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
+            token_budget: Arc::new(Semaphore::new(limits::QUEUED_TOKENS)),
             model: model.to_owned(),
             text,
             metrics,
@@ -158,7 +162,9 @@ impl Service {
     ) -> Result<Generation> {
         let max_tokens: Vec<_> =
             prompts.iter_mut().map(|prompt| self.fit(prompt, &params)).collect::<Result<_>>()?;
-        self.check_size(&prompts, &max_tokens, &params)?;
+        let prompt_tokens = self.check_size(&prompts, &max_tokens, &params)?;
+        let budget = self.token_budget.clone().try_acquire_many_owned(prompt_tokens as u32);
+        let budget = budget.map_err(|_| SubmitError::QueueFull)?;
         let by_priority = self.options.scheduling_policy == SchedulingPolicy::Priority;
         require!(by_priority || params.priority == 0, "priority", "needs --scheduling-policy priority");
 
@@ -177,7 +183,7 @@ impl Service {
             }));
         }
         let updates = self.engine.submit(requests)?;
-        Ok(Generation::new(self.clone(), updates, params, prompts, arrived))
+        Ok(Generation::new(self.clone(), updates, params, prompts, budget, arrived))
     }
 
     fn random_seed(&self) -> u64 {
@@ -213,8 +219,13 @@ impl Service {
         Error::new(ErrorKind::Invalid, message).about("prompt")
     }
 
-    /// Bounds what the request's sizes multiply to.
-    fn check_size(&self, prompts: &[Vec<u32>], max_tokens: &[usize], params: &SamplingParams) -> Result<()> {
+    /// Bounds what the request's sizes multiply to, and returns how many prompt tokens all its choices have.
+    fn check_size(
+        &self,
+        prompts: &[Vec<u32>],
+        max_tokens: &[usize],
+        params: &SamplingParams,
+    ) -> Result<usize> {
         use limits::{ALLOWED_TOKENS, CHOICES, LOGPROBS, PROMPT_TOKENS};
 
         let n = params.n.unwrap_or(1);
@@ -244,6 +255,6 @@ impl Service {
             let fits = choices == 1 || positions * (alternatives + 1) <= LOGPROBS;
             require!(fits, param, "over all choices and positions may number at most {LOGPROBS}");
         }
-        Ok(())
+        Ok(prompt_tokens)
     }
 }

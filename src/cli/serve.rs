@@ -1,8 +1,5 @@
 //! `ingot serve`.
 
-use std::num::NonZero;
-use std::thread;
-
 use anyhow::Result;
 use ingot::server::{HttpOptions, Server};
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,10 +23,7 @@ pub fn run(args: Args) -> Result<()> {
     let server = Server::bind(args.http)?;
     let llm = args.llm.load()?;
 
-    // Tokenizing keeps a core busy, so a burst of requests gains nothing from a thread each.
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(cores + 4).enable_all().build()?;
+    let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

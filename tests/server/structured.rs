@@ -32,6 +32,26 @@ fn output_follows_a_schema_under_each_of_its_spellings() {
 }
 
 #[test]
+fn a_grammar_that_recurses_deeply_leaves_the_server_running() {
+    let server = Server::start(&[]);
+    let properties: serde_json::Map<_, _> = (0..10_000).map(|key| (key.to_string(), json!({}))).collect();
+    let chain = |name: &str| {
+        let links = (0..5000).map(|link| format!("{name}{link}: \"a\" {name}{}\n", link + 1));
+        format!("start: {name}0\n{}{name}5000: \"b\"", links.collect::<String>())
+    };
+    for constraint in [
+        json!({"json": {"properties": properties}}),
+        json!({"grammar": chain("r")}),
+        json!({"grammar": chain("T")}),
+    ] {
+        let (status, reply) =
+            server.post(COMPLETIONS, &json!({"prompt": "Hi", "structured_outputs": constraint}));
+        assert!(status == 200 || status == 400, "{reply}");
+    }
+    assert_eq!(server.get("/health_generate").0, 200);
+}
+
+#[test]
 fn output_follows_a_regex_a_choice_or_a_grammar() {
     let server = Server::start(&[]);
     let gbnf = "# A fraction.\nroot ::= top-Half \"/\"\n  [x/]\ntop-Half ::= (\"1\" | \"2\"){1,1}";

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::worker::Command;
-use crate::request::Guide;
+use crate::request::{GRAMMAR_STACK_BYTES, Guide};
 use crate::scheduler::SequenceId;
 
 const THREADS: usize = 4;
@@ -33,7 +33,9 @@ impl Masks {
     pub fn request(&mut self, id: SequenceId, mut guide: Box<dyn Guide>, token: Option<u32>) -> Result<()> {
         let threads = match &mut self.threads {
             Some(threads) => threads,
-            none => none.insert(ThreadPoolBuilder::new().num_threads(THREADS).build()?),
+            none => none.insert(
+                ThreadPoolBuilder::new().num_threads(THREADS).stack_size(GRAMMAR_STACK_BYTES).build()?,
+            ),
         };
         let replies = self.replies.clone();
         threads.spawn(move || {

@@ -2,6 +2,7 @@
 
 mod gbnf;
 mod spec;
+mod workshop;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -10,10 +11,10 @@ use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTr
 use llguidance::{Matcher, ParserFactory};
 
 pub use self::spec::OutputFormat;
+use self::workshop::Workshop;
 use crate::error::{Error, Result};
+use crate::limits::GRAMMAR_TIMEOUT;
 use crate::text::{THINK_END, THINK_START, Thinking, Tokenizer};
-
-const PARAM: &str = "structured_outputs";
 
 /// Compiles grammars for one model.
 pub struct Grammars {
@@ -21,24 +22,37 @@ pub struct Grammars {
     eos: Vec<u32>,
     vocabulary: usize,
     /// Built on first use: it takes a while, and most servers never need it.
-    factory: OnceLock<Result<ParserFactory, String>>,
+    compiler: OnceLock<Result<(Arc<ParserFactory>, Workshop), String>>,
 }
 
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, eos: Vec<u32>, vocabulary: usize) -> Self {
-        Self { tokenizer, eos, vocabulary, factory: OnceLock::new() }
+        Self { tokenizer, eos, vocabulary, compiler: OnceLock::new() }
     }
 
     /// The grammar binds the answer alone, not any reasoning before it.
     pub fn compile(&self, format: &OutputFormat, thinking: Thinking) -> Result<Arc<dyn Grammar>> {
-        let refuse = |reason: &str| Error::invalid(PARAM, format!("cannot constrain the output: {reason}"));
-        let grammar = format.to_grammar().map_err(|error| refuse(&error.to_string()))?;
-        let factory = self.factory.get_or_init(|| self.build_factory().map_err(|error| error.to_string()));
-        let factory = factory.as_ref().map_err(|reason| refuse(reason))?;
-        let mut matcher = Matcher::new(factory.create_parser(grammar));
-        // A grammar that is too costly, or that nothing satisfies, shows in its first mask.
-        matcher.compute_mask_or_eos().map_err(|error| refuse(&error.to_string()))?;
+        self.try_compile(format, thinking).map_err(|error| {
+            // Later lines quote the whole grammar.
+            let reason = error.to_string();
+            let reason = reason.lines().next().unwrap_or_default();
+            Error::invalid("structured_outputs", format!("cannot constrain the output: {reason:.400}"))
+        })
+    }
 
+    fn try_compile(&self, format: &OutputFormat, thinking: Thinking) -> anyhow::Result<Arc<dyn Grammar>> {
+        let grammar = format.to_grammar()?;
+        let build = || anyhow::Ok((Arc::new(self.build_factory()?), Workshop::new()?));
+        let compiler = self.compiler.get_or_init(|| build().map_err(|error| error.to_string()));
+        let (factory, workshop) = compiler.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"))?;
+
+        let shared = factory.clone();
+        let matcher = workshop.run(GRAMMAR_TIMEOUT, move || {
+            let mut matcher = Matcher::new(shared.create_parser(grammar));
+            // A grammar that is too costly, or that nothing satisfies, shows in its first mask.
+            matcher.compute_mask_or_eos()?;
+            Ok(matcher)
+        })?;
         let tags = self.tokenizer.id(THINK_START).zip(self.tokenizer.id(THINK_END));
         let reasoning = tags.filter(|_| thinking != Thinking::Over).map(|(start, end)| {
             let free = factory.tok_env().tok_trie().eos_token_set().negated();

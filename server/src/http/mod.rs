@@ -1,7 +1,9 @@
 //! The HTTP server: its socket, its connections and its shutdown.
 
 mod routes;
+mod upload;
 
+use std::convert::Infallible;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::pin;
 use std::sync::Arc;
@@ -123,11 +125,7 @@ impl Server {
     }
 }
 
-async fn accept(
-    listener: TcpListener,
-    router: &Router,
-    closing: &watch::Sender<()>,
-) -> std::convert::Infallible {
+async fn accept(listener: TcpListener, router: &Router, closing: &watch::Sender<()>) -> Infallible {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => drop(tokio::spawn(converse(stream, router.clone(), closing.subscribe()))),

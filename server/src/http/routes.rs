@@ -4,20 +4,21 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
-use axum::extract::{FromRequest, Request, State};
+use axum::body::Body;
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::HttpOptions;
+use super::upload::Upload;
 use crate::api::tokenize;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{BODY_BYTES, CLIENT_TIMEOUT};
 use crate::{Reply, Route, SamplingParams, Service};
 
 type Shared = State<Arc<Service>>;
@@ -32,20 +33,8 @@ pub fn router(service: Arc<Service>, options: &HttpOptions) -> Router {
         .route("/v1/completions", generating(Route::Completions))
         .route("/v1/chat/completions", generating(Route::Chat))
         .route("/v1/models", get(async move |State(service): Shared| Json(models(&service, started))))
-        .route(
-            "/tokenize",
-            post(async |State(service): Shared, JsonBytes(json)| {
-                off_thread(move || tokenize::tokenize(&service, &json).map(|it| Json(it).into_response()))
-                    .await
-            }),
-        )
-        .route(
-            "/detokenize",
-            post(async |State(service): Shared, JsonBytes(json)| {
-                off_thread(move || tokenize::detokenize(&service, &json).map(|it| Json(it).into_response()))
-                    .await
-            }),
-        )
+        .route("/tokenize", json_route(tokenize::tokenize))
+        .route("/detokenize", json_route(tokenize::detokenize))
         .route("/health_generate", get(health_generate))
         .route(
             "/load",
@@ -68,6 +57,14 @@ pub fn router(service: Arc<Service>, options: &HttpOptions) -> Router {
         .with_state(service)
 }
 
+fn json_route<T: Serialize + 'static>(
+    answer: fn(&Service, &[u8]) -> Result<T>,
+) -> MethodRouter<Arc<Service>> {
+    post(async move |State(service): Shared, upload: Upload| {
+        off_thread(move || Ok(Json(answer(&service, upload.bytes())?).into_response())).await
+    })
+}
+
 /// Hashes compare in constant time, whatever the keys' lengths.
 async fn check_key(State(keys): State<Arc<[blake3::Hash]>>, request: Request, next: Next) -> Response {
     let credentials =
@@ -84,11 +81,11 @@ async fn check_key(State(keys): State<Arc<[blake3::Hash]>>, request: Request, ne
 
 async fn generate(
     State(service): Shared,
-    JsonBytes(json): JsonBytes,
+    upload: Upload,
     route: Route,
     keep_alive: Option<Duration>,
 ) -> Result<Response> {
-    let reply = off_thread(move || service.respond(route, &json)).await?;
+    let reply = off_thread(move || service.respond(route, upload.bytes())).await?;
     if reply.is_stream() {
         let headers =
             [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
@@ -137,27 +134,6 @@ async fn metrics(State(service): Shared) -> impl IntoResponse {
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let failed = |_| Error::new(ErrorKind::Internal, "the request could not be processed");
     tokio::task::spawn_blocking(work).await.map_err(failed)?
-}
-
-/// A request's body, within the limits on its size and on the time that it takes to arrive.
-struct JsonBytes(Bytes);
-
-impl<S: Sync> FromRequest<S> for JsonBytes {
-    type Rejection = Error;
-
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
-        match timeout(CLIENT_TIMEOUT, axum::body::to_bytes(request.into_body(), BODY_BYTES)).await {
-            Ok(Ok(bytes)) => Ok(Self(bytes)),
-            Ok(Err(_)) => Err(Error::new(
-                ErrorKind::TooLarge,
-                format!("the body is cut short or over {BODY_BYTES} bytes"),
-            )),
-            Err(_) => Err(Error::new(
-                ErrorKind::Timeout,
-                format!("the body took over {CLIENT_TIMEOUT:?} to arrive"),
-            )),
-        }
-    }
 }
 
 impl IntoResponse for Error {
