@@ -78,7 +78,9 @@ def complete(port: int, body: dict[str, Any]) -> Any:
 def abandon(port: int, body: dict[str, Any], rng: random.Random) -> None:
     """Leaves halfway through sending, while waiting, or after reading a little."""
     content = json.dumps(body | {"stream": rng.random() < 0.7}).encode()
-    request = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(content) + content
+    request = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(content) + content
+    )
     with socket.create_connection((HOST, port), TIMEOUT_S) as connection:
         connection.sendall(request[: rng.randrange(len(request))] if rng.random() < 0.2 else request)
         time.sleep(rng.random() * 0.05)
