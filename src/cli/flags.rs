@@ -5,7 +5,7 @@ use ingot::{Llm, ModelOptions, SamplingParams, ServiceOptions};
 
 #[derive(clap::Args)]
 pub struct LlmFlags {
-    #[command(flatten, next_help_heading = "Model")]
+    #[command(flatten, next_help_heading = None)]
     model: ModelOptions,
     #[command(flatten)]
     service: ServiceOptions,

@@ -61,6 +61,9 @@ impl ChatTemplate {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // Python cannot iterate over None, and templates test `tools` that way.
+        environment
+            .add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_filter("tojson", python_json::tojson);
         environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
         environment.add_function("strftime_now", |format: &str| {

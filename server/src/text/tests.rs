@@ -144,6 +144,7 @@ fn templates_may_use_python() {
     );
     check("  {% if true %}\n<a>\n  {% endif %}\n", none(), "<a>\n");
     check("a {%- generation %}\nb{% endgeneration -%} c", none(), "abc");
+    check("{{ tools is iterable }} {{ messages is iterable }}", none(), "False True");
     check("{{ strftime_now('%d %b %Y') | length }}", none(), "11");
     check("{{ true }} {{ none }} {{ [1, 'a'] }} {{ {'k': 1.0} }}", none(), "True None [1, 'a'] {'k': 1.0}");
     check(
