@@ -1,13 +1,10 @@
 //! From a model to an artifact, through the compile cache.
 
-use std::env;
-use std::path::PathBuf;
-
 use anyhow::Result;
 use ingot_codegen::Nvrtc;
 use ingot_ir::{DType, Module, Target};
 use ingot_models::Config;
-use ingot_runtime::artifact::{Artifact, Cache, FORMAT, Header, Inputs, Miss, Settings, digest};
+use ingot_runtime::artifact::{Artifact, Cache, FORMAT, Header, Inputs, Miss, Settings, cache_dir, digest};
 use ingot_runtime::cuda::Gpu;
 use serde::Serialize;
 
@@ -26,15 +23,6 @@ struct CompilerInput<'a> {
     graph: String,
     #[serde(flatten)]
     options: &'a ingot_passes::Options,
-}
-
-/// Where compiled models and NVRTC are kept: `INGOT_CACHE_DIR`, or `ingot` in the user's cache folder.
-pub fn cache_dir() -> PathBuf {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    variable("INGOT_CACHE_DIR").unwrap_or_else(|| {
-        let caches = variable("XDG_CACHE_HOME");
-        caches.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache")).join("ingot")
-    })
 }
 
 /// Compiles a model, or takes it from the cache. Needs no GPU, and reads no weights.

@@ -1,1 +1,27 @@
-//! Ingot.
+//! Ingot compiles a Hugging Face language model into a small artifact, and runs it on a GPU or a CPU.
+//!
+//! [`Llm`] generates text. Beneath it, [`compile()`] builds an artifact, and [`load()`] turns a model or an
+//! artifact into an executor.
+
+mod compile;
+mod llm;
+mod load;
+mod options;
+mod settings;
+mod source;
+mod timing;
+
+pub use ingot_codegen as codegen;
+pub use ingot_ir as ir;
+pub use ingot_models as models;
+pub use ingot_passes as passes;
+pub use ingot_runtime as runtime;
+pub use ingot_server as server;
+
+pub use compile::{BUILD, compile};
+pub use ingot_runtime::artifact::cache_dir;
+pub use ingot_server::{Completion, Conversation, Message, Prompt, SamplingParams, ServiceOptions};
+pub use llm::Llm;
+pub use load::{Loaded, load};
+pub use options::{CompileOptions, Device, LoadFormat, ModelOptions, Precision};
+pub use source::download;

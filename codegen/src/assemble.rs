@@ -45,7 +45,39 @@ pub fn compile_as(plan: &Plan, target: &Target, sm: u32, nvrtc: &Nvrtc) -> Resul
 pub fn compile_source(source: &str, sm: u32, nvrtc: &Nvrtc) -> Result<Compiled> {
     let architecture = format!("--gpu-architecture=sm_{sm}{}", if sm == 90 { "a" } else { "" });
     let options = [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
-    nvrtc.compile(source, ingot_kernels::HEADERS, &options.map(String::from))
+    let t = std::time::Instant::now(); // EXPERIMENT
+    let r = nvrtc.compile(source, ingot_kernels::HEADERS, &options.map(String::from)); // EXPERIMENT
+    if let Ok(dir) = std::env::var("DUMP") {
+        let name = source
+            .lines()
+            .rev()
+            .nth(1)
+            .unwrap()
+            .trim()
+            .replace([' ', '<', '>', ',', '(', ')', ';'], "_")
+            .split("_step")
+            .next()
+            .unwrap()
+            .to_owned()
+            + &source.len().to_string();
+        std::fs::write(format!("{dir}/{name}.cu"), source)?;
+        if let Ok(r) = &r {
+            std::fs::write(format!("{dir}/{name}.cubin"), &r.cubin)?;
+            eprintln!(
+                "{name} {:?} {}",
+                t.elapsed(),
+                r.log
+                    .lines()
+                    .filter(|l| l.contains("Used")
+                        || l.contains("serial")
+                        || l.contains("warn")
+                        || (l.contains("spill") && !l.contains(" 0 bytes spill st")))
+                    .join(" ")
+                    .replace("ptxas info    :", "")
+            );
+        }
+    } // EXPERIMENT
+    r
 }
 
 pub fn generate(plan: &Plan, target: &Target, choose: Chooser) -> Result<Generated> {

@@ -14,7 +14,7 @@ const HEAD_SIZES: [usize; 2] = [64, 128];
 /// The query heads that one decode block serves.
 const DECODE_HEADS: usize = 8;
 /// The decode warps that a multiprocessor's registers hold.
-const RESIDENT_WARPS: usize = 16;
+const RESIDENT_WARPS: usize = 12;
 const SLAB_TOKENS: usize = 16;
 const UNSPLIT_TOKENS: usize = 512;
 
@@ -70,8 +70,9 @@ impl<'a> Attention<'a> {
 
     pub fn work(&self) -> AttentionWork {
         AttentionWork {
-            decode_items: (self.target.cores * RESIDENT_WARPS / self.decode_warps() / self.blocks_per_item())
-                .max(1),
+            decode_items: (self.target.cores * (RESIDENT_WARPS / self.decode_warps())
+                / self.blocks_per_item())
+            .max(1),
             unsplit_tokens: UNSPLIT_TOKENS,
             decode_granule: SLAB_TOKENS * self.decode_warps(),
             prefill_tokens: PREFILL_ROWS / (self.query_heads / self.kv_heads),
@@ -91,11 +92,7 @@ impl<'a> Attention<'a> {
     /// Wide blocks finish a context sooner, and narrow ones overlap each other's starts and ends.
     fn decode_warps(&self) -> usize {
         let blocks = self.bucket.outputs * self.blocks_per_item();
-        if self.bucket.phase == Phase::Decode && 8 * blocks <= self.target.cores * RESIDENT_WARPS {
-            8
-        } else {
-            4
-        }
+        if self.bucket.phase == Phase::Decode && blocks <= self.target.cores { 8 } else { 4 }
     }
 
     fn decode(&self) -> Source {
@@ -116,7 +113,7 @@ impl<'a> Attention<'a> {
             header: "attention_decode.cuh",
             call: format!("decode_attention<{warps}, {ahead}>"),
             declarations: String::new(),
-            resident_blocks: if self.head > 64 && warps == 4 { 3 } else { RESIDENT_WARPS / warps },
+            resident_blocks: RESIDENT_WARPS / warps,
             launch: Launch {
                 grid: [self.blocks_per_item(), items],
                 threads: 32 * warps,

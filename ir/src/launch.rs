@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::plan::{Call, Schedule};
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceCode {
     pub cubins: Vec<Vec<u8>>,
@@ -25,6 +27,15 @@ pub struct ScheduleCode {
     pub kernels: BTreeMap<usize, Vec<Launch>>,
     pub sampling: Vec<Launch>,
     pub attention: AttentionWork,
+}
+
+impl ScheduleCode {
+    /// A step's launches in order, each with the call that it is part of, if any.
+    pub fn launches<'a>(&'a self, schedule: &'a Schedule) -> impl Iterator<Item = (&'a Launch, Option<&'a Call>)> {
+        let of_call = |call: &'a Call| self.kernels[&call.kernel].iter().map(move |launch| (launch, Some(call)));
+        let sampling = self.sampling.iter().map(|launch| (launch, None));
+        [(&self.preamble, None)].into_iter().chain(schedule.calls.iter().flat_map(of_call)).chain(sampling)
+    }
 }
 
 /// A kernel's parameters are the step's addresses, then one struct of its operands' addresses (the call's

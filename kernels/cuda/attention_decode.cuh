@@ -134,7 +134,7 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
       prefetch_to_l2(program.keys() + line), prefetch_to_l2(program.values() + line);
   }
   program.prefetch();
-  await_predecessor();
+  if (index == blockIdx.y) await_predecessor(step);
 
   stage_columns<Program::QUERY_LANES, 0, THREADS>(queries, heads * HEAD, [&](int col) { return program.query(step, item.row, first_head * HEAD + col); });
   if (item.end == item.length) {
@@ -185,6 +185,6 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
 template <int WARPS, int AHEAD, class Program> INLINE void decode_attention(const Step& step, const Program& program) {
   release_successor();
   const int items = step.header->decode_items;
-  if (blockIdx.y >= items) return sit_out();
+  if (blockIdx.y >= items) return sit_out(step);
   for (int index = blockIdx.y; index < items; index += gridDim.y) attend_item<WARPS, AHEAD>(step, program, index);
 }

@@ -67,8 +67,8 @@ template <int WARPS, class Program> INLINE void attend_rows(const Step& step, co
 template <int WARPS, class Program> INLINE void mma_prefill_attention(const Step& step, const Program& program) {
   release_successor();
   const int units = PrefillRows<Program>::units(step);
-  if (blockIdx.x >= units) return sit_out();
-  await_predecessor();
+  if (blockIdx.x >= units) return sit_out(step);
+  await_predecessor(step);
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
     attend_rows<WARPS>(step, program, {step, u32(unit)});
     __syncthreads();

@@ -155,7 +155,7 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
   __shared__ Attention attention;
 
   release_successor();
-  if (blockIdx.x >= PrefillRows<Program>::units(step)) return sit_out();
+  if (blockIdx.x >= PrefillRows<Program>::units(step)) return sit_out(step);
   if (threadIdx.x == 128 * GROUPS) {
     prefetch_map(key_map);
     prefetch_map(value_map);
@@ -164,7 +164,7 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
     fence_async();
   }
   __syncthreads();
-  await_predecessor();
+  await_predecessor(step);
 
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (group == GROUPS) {

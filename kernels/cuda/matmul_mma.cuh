@@ -13,7 +13,7 @@ INLINE void mma_matmul(const Step& step, const Program& program) {
 
   release_successor();
   const int total_rows = program.rows(step), row_tiles = ceil_div(total_rows, ROWS);
-  if (blockIdx.x >= row_tiles * Program::TILES) return sit_out();
+  if (blockIdx.x >= row_tiles * Program::TILES) return sit_out(step);
   const TilePosition position(blockIdx.x, row_tiles, Program::TILES);
   const int first_row = position.row_tile * ROWS;
   const Rows<THREADS, ROWS, Program::STATISTICS> rows{first_row, least(ROWS, total_rows - first_row)};
@@ -43,7 +43,7 @@ INLINE void mma_matmul(const Step& step, const Program& program) {
 
   UNROLL for (int index = 0; index < least(STAGES - 1, STEPS); ++index) copy_weights(index);
   program.prefetch();
-  await_predecessor();
+  await_predecessor(step);
   UNROLL for (int index = 0; index < STAGES - 1; ++index) {
     if (index < STEPS) copy_inputs(index);
     commit_copies();

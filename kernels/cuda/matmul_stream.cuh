@@ -42,7 +42,7 @@ INLINE void stream_matmul(const Step& step, const Program& program) {
     UNROLL for (int index = 0; index < DEPTH; ++index) load_weights(index, index);
     program.prefetch();
     const Rows<32 * WARPS, ROWS, Program::STATISTICS> rows{0, program.rows(step)};
-    await_predecessor();
+    await_predecessor(step);
 
     const T* input = staged;
     if constexpr (Program::HAS_PROLOGUE) {

@@ -25,7 +25,7 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
 
   release_successor();
   const int total_rows = program.rows(step), row_tiles = ceil_div(total_rows, ROWS), rank = blockIdx.x % SPLIT;
-  if (blockIdx.x / SPLIT >= row_tiles * Program::TILES) return sit_out();
+  if (blockIdx.x / SPLIT >= row_tiles * Program::TILES) return sit_out(step);
   const TilePosition position(blockIdx.x / SPLIT, row_tiles, Program::TILES);
   const int first_row = position.row_tile * ROWS, tile_rows = least(ROWS, total_rows - first_row);
   const int first_step = rank * ALL_STEPS / SPLIT, steps = (rank + 1) * ALL_STEPS / SPLIT - first_step;
@@ -54,7 +54,7 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
         copy_box(to + run * RUN * ROW_BYTES, weight, weight_rows[run], (first_step + index) * STEP, landed);
     };
     for (int index = 0; index < least(STAGES, steps); ++index) copy_weights(index);
-    await_predecessor();
+    await_predecessor(step);
     for (int index = 0; index < steps; ++index) {
       if (index >= STAGES) {
         empty[index % STAGES].await_phase(index / STAGES - 1);
@@ -67,7 +67,7 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
 
   constexpr int SHARE = ceil_div(ROWS, SPLIT);
   const Rows<THREADS, SHARE, Program::STATISTICS> rows{first_row + rank * SHARE, least(SHARE, tile_rows - rank * SHARE)};
-  await_predecessor();
+  await_predecessor(step);
   program.statistics(step, rows);
 
   float sum[COLS / 2] = {};

@@ -104,9 +104,9 @@ template <int WIDTH, class T> INLINE void prefetch_vector(const T* vector) {
 // A kernel with no anchor: one block for each row.
 template <int THREADS, class Program> INLINE void loop_kernel(const Step& step, const Program& program) {
   release_successor();
-  if (blockIdx.x >= program.rows(step)) return sit_out();
+  if (blockIdx.x >= program.rows(step)) return sit_out(step);
   program.prefetch();
-  await_predecessor();
+  await_predecessor(step);
 
   const Rows<THREADS, 1, Program::STATISTICS> rows{int(blockIdx.x), 1};
   program.statistics(step, rows);

@@ -53,7 +53,7 @@ INLINE float gumbel_noise(u64 key, int token) {
 
 // Orders tokens by logit, and then by lowest id.
 INLINE u64 order_key(float logit, int token) {
-  const u32 bits = __float_as_uint(logit);
+  const u32 bits = __float_as_uint(logit + 0.0f);  // −0 is 0
   return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(token);
 }
 
@@ -69,7 +69,7 @@ template <int VOCABULARY> struct LogitRow {
 
   // Calls `visit(token, logit)` for the allowed tokens in one of `parts` parts of the row.
   template <class F> INLINE void for_each(F visit, int part = 0, int parts = 1) const {
-    constexpr int BATCH = 4;
+    constexpr int BATCH = 2;
     const int stride = parts * blockDim.x * LANES;
     for (int first = (part * blockDim.x + threadIdx.x) * LANES; first < VOCABULARY; first += BATCH * stride) {
       Vec<LANES> batch[BATCH];
@@ -82,11 +82,12 @@ template <int VOCABULARY> struct LogitRow {
     }
   }
 
-  template <class Keep> INLINE Survey survey(Keep keep, int part = 0, int parts = 1) const {
+  // Surveys the tokens whose order keys reach `lowest`.
+  __noinline__ Survey survey(u64 lowest, int part = 0, int parts = 1) const {
     const float cold = coldness();
     Survey own;
     for_each([&](int token, float logit) {
-      if (!keep(token, logit)) return;
+      if (order_key(logit, token) < lowest) return;
       const float score = temperature > 0 ? logit * cold + gumbel_noise(key, token) : logit;
       own.absorb({score, logit, token, 1, logit, logit < INFINITE ? 1.0f : logit - logit}, cold);
     }, part, parts);
@@ -134,14 +135,11 @@ template <int VOCABULARY> struct LogitRow {
     const float cold = coldness();
     Survey winner = all;
     if (temperature == 0 || (output.top_k == 0 && output.top_p >= 1 && output.min_p <= 0)) return winner.token;
-    if (output.top_k > 0 && output.top_p < 1) {
-      const u64 last = key_reached_by(output.top_k);
-      winner = survey([&](int token, float logit) { return order_key(logit, token) >= last; });
-    }
+    if (output.top_k > 0 && output.top_p < 1) winner = survey(key_reached_by(output.top_k));
     const float allowed_mass = output.top_p < 1 ? output.top_p * winner.mass : INFINITE;
     while (winner.logit < all.peak) {
       const float pivot = winner.logit;
-      const Survey likelier = survey([&](int, float logit) { return logit > pivot; });
+      const Survey likelier = survey(order_key(pivot, 0) + 1);
       const bool is_kept = (output.top_k == 0 || likelier.count < output.top_k) && likelier.mass < allowed_mass &&
                            __expf((pivot - all.peak) * cold) >= output.min_p;
       if (is_kept) break;
@@ -154,7 +152,7 @@ template <int VOCABULARY> struct LogitRow {
   INLINE void report_logprobs(int chosen, int alternatives, Report& report) const {
     __shared__ int listed;
     if (threadIdx.x == 0) listed = 0;
-    const Survey all = survey([](int, float) { return true; });
+    const Survey all = survey(0);
     const float normaliser = all.peak + __logf(all.mass), pivot = logits[chosen];
     const u64 last = alternatives > 0 ? key_reached_by(alternatives) : ~0ull;
     Survey likelier;
@@ -179,7 +177,7 @@ template <int VOCABULARY> INLINE LogitRow<VOCABULARY> edited_row(const Step& ste
 // A step's first kernel. A negative id stands for an output of the previous step.
 INLINE void resolve_tokens(const Step& step) {
   release_successor();
-  await_predecessor();
+  await_predecessor(step);
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row < step.header->tokens && step.token_ids[row] < 0) step.token_ids[row] = step.sampled[~step.token_ids[row]];
 }
@@ -188,8 +186,8 @@ INLINE void resolve_tokens(const Step& step) {
 template <int VOCABULARY> INLINE void edit_logits(const Step& step, float* logits) {
   release_successor();
   const Output& output = step.outputs[blockIdx.x];
-  if (blockIdx.x >= step.header->outputs || output.edits == 0) return sit_out();
-  await_predecessor();
+  if (blockIdx.x >= step.header->outputs || output.edits == 0) return sit_out(step);
+  await_predecessor(step);
   for (int i = threadIdx.x; i < output.edits; i += blockDim.x) {
     Edit& edit = step.header->edits[output.first_edit + i];
     float& logit = logits[u64(blockIdx.x) * VOCABULARY + edit.token];
@@ -205,21 +203,21 @@ template <int BLOCKS> INLINE int parts_per_row(const Step& step) { return least(
 template <int VOCABULARY, int BLOCKS> INLINE void scan_logits(const Step& step, float* logits) {
   release_successor();
   const int parts = parts_per_row<BLOCKS>(step);
-  if (blockIdx.x >= step.header->outputs * parts) return sit_out();
+  if (blockIdx.x >= step.header->outputs * parts) return sit_out(step);
   const auto row = edited_row<VOCABULARY>(step, logits, blockIdx.x / parts);
-  await_predecessor();
-  const Survey part = row.survey([](int, float) { return true; }, blockIdx.x % parts, parts);
+  await_predecessor(step);
+  const Survey part = row.survey(0, blockIdx.x % parts, parts);
   if (threadIdx.x == 0) reinterpret_cast<Survey*>(step.scratch)[blockIdx.x] = part;
 }
 
 // One block of 1,024 threads for each output.
 template <int VOCABULARY, int BLOCKS> INLINE void pick_tokens(const Step& step, float* logits) {
-  if (blockIdx.x >= step.header->outputs) return sit_out();
+  if (blockIdx.x >= step.header->outputs) return sit_out(step);
   const Output output = step.outputs[blockIdx.x];
   const auto row = edited_row<VOCABULARY>(step, logits, blockIdx.x);
   Report& report = step.header->reports[blockIdx.x];
   const int parts = parts_per_row<BLOCKS>(step);
-  await_predecessor();
+  await_predecessor(step);
 
   const Survey* surveys = reinterpret_cast<const Survey*>(step.scratch) + blockIdx.x * parts;
   const Survey all = across_warp(lane_id() < parts ? surveys[lane_id()] : Survey{}, row.coldness());

@@ -65,6 +65,8 @@ struct Step {
   float* scratch;
   // Zero between kernels.
   u32* counters;
+  // Where this launch notes the time at which its predecessor had ended.
+  u64* began;
 };
 
 // Where column `col` of a token lies in a cache of [page][head][PAGE_TOKENS][HEAD].
@@ -80,13 +82,18 @@ INLINE void release_successor() {
 #endif
 }
 
-INLINE void await_predecessor() {
+INLINE void await_predecessor(const Step& step) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
+    u64 now;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+    *step.began = now;
+  }
 }
 
 // For a block with no work. One block must still wait, or the successor could overtake the predecessor.
-INLINE void sit_out() {
-  if (blockIdx.x == 0 && blockIdx.y == 0) await_predecessor();
+INLINE void sit_out(const Step& step) {
+  if (blockIdx.x == 0 && blockIdx.y == 0) await_predecessor(step);
 }

@@ -85,4 +85,5 @@ pub struct Step {
     pub sampled: u64,
     pub scratch: u64,
     pub counters: u64,
+    pub began: u64,
 }

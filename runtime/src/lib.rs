@@ -1,6 +1,7 @@
 //! Runs a compiled plan: tokens in, tokens out.
 
 pub mod artifact;
+pub mod bench;
 pub mod cpu;
 pub mod cuda;
 pub mod engine;

@@ -2,10 +2,12 @@
 
 mod arguments;
 mod batch;
+mod bench;
 mod chat;
 mod compile;
 mod flags;
 mod generate;
+mod opt;
 mod serve;
 mod vllm_flags;
 
@@ -24,6 +26,11 @@ enum Command {
     Chat(chat::Args),
     /// Build a model's artifact, with no GPU and no weights
     Compile(compile::Args),
+    /// Run compiler passes on IR text
+    Opt(opt::Args),
+    /// Time a model's steps
+    #[command(subcommand)]
+    Bench(bench::Args),
 }
 
 pub fn run() -> Result<()> {
@@ -32,5 +39,7 @@ pub fn run() -> Result<()> {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Compile(args) => compile::run(args),
+        Command::Opt(args) => opt::run(args),
+        Command::Bench(args) => bench::run(args),
     }
 }

@@ -31,7 +31,7 @@ impl Matmul<'_> {
         };
         let flops = 2.0 * (padded_rows * cols * STEP) as f64 * steps * per_core;
         let compute_ns = flops / (efficiency * target.flops / target.cores as f64);
-        let latency_ns = waves * (steps / (stages * lanes) as f64).ceil() * LATENCY_NS;
+        let latency_ns = 0.6 * waves * (steps / (stages * lanes) as f64).ceil() * LATENCY_NS;
 
         // Blocks that share a multiprocessor hide each other's starts and epilogues.
         let exposed = if resident_blocks > 1 {

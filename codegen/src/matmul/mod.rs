@@ -18,7 +18,7 @@ use crate::wgmma::{self, Form};
 
 /// A fused kernel around a matmul, in one bucket.
 pub struct Matmul<'a> {
-    kernel: &'a Function,
+    pub kernel: &'a Function,
     input: Value,
     weight: Value,
     dtype: DType,

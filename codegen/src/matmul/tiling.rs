@@ -15,6 +15,8 @@ pub const STEP: usize = 64;
 const SHARED_OVERHEAD: usize = 3 * 1024;
 const REGISTERS: usize = 64 * 1024;
 const MOST_STAGES: usize = 12;
+/// How many loads of weights a streaming thread keeps in flight.
+const STREAM_LOADS: std::ops::RangeInclusive<usize> = 2..=16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
@@ -66,7 +68,7 @@ impl Tiling {
         let sums = self.rows.max(16) * self.cols / self.workers();
         match self.engine {
             Engine::Stream { .. } => {
-                self.stages * (self.cols + 8 * self.rows.div_ceil(8)) + 3 * self.cols / 4 + 36
+                self.stages * (self.cols + 8 * self.rows.div_ceil(8)) + 3 * self.cols / 4 + 28
             }
             Engine::Mma { .. } => sums + 88,
             Engine::Wgmma { .. } => (self.cols / 2 + 28).max(80),
@@ -87,7 +89,7 @@ impl Matmul<'_> {
         if self.rows <= MAX_PROLOGUE_ROWS {
             tilings.extend(self.stream_tilings());
         }
-        if !self.has_prologue() && self.rows > MAX_PROLOGUE_ROWS / 4 {
+        if !self.has_prologue() {
             let mut tiled = if target.sm == Some(90) { self.wgmma_tilings(target) } else { Vec::new() };
             tiled.retain(|tiling| self.fits(tiling, target));
             tilings.extend(if tiled.is_empty() { self.mma_tilings(target) } else { tiled });
@@ -108,8 +110,8 @@ impl Matmul<'_> {
     }
 
     fn stream_tilings(&self) -> impl Iterator<Item = Tiling> {
-        let shapes = iproduct!([8, 16, 32, 64, 128], [2, 4, 8, 16], [1, 2, 3, 4, 6, 8]);
-        shapes.filter(|&(_, warps, stages)| stages <= self.steps().div_ceil(warps)).map(
+        let shapes = iproduct!([8, 16, 32, 64], [2, 4, 8, 16], [1, 2, 3, 4, 6, 8]);
+        shapes.filter(|&(cols, warps, stages)| stages <= self.steps().div_ceil(warps) && STREAM_LOADS.contains(&(stages * cols / 4))).map(
             |(cols, warps, stages)| {
                 let (engine, rows) = (Engine::Stream { warps }, self.rows.next_power_of_two());
                 let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0 };

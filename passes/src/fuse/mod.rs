@@ -9,7 +9,7 @@ mod epilogue;
 
 use std::collections::BTreeSet;
 
-use ingot_ir::fused::{MAX_PROLOGUE_BYTES, MAX_PROLOGUE_ROWS, MAX_TILE_SPAN};
+use ingot_ir::fused::{MAX_PROLOGUE_BYTES, MAX_PROLOGUE_ROWS, MAX_PROLOGUE_SPAN, MAX_TILE_SPAN};
 use ingot_ir::{Bucket, Function, Module, Op, Phase, Rows, Target, Value};
 
 use self::cost::Costs;
@@ -120,8 +120,9 @@ impl<'a> Fuser<'a> {
             }
             Op::Linear if needed.contains(&input) => {
                 let ty = function[input].ty;
-                let fits =
-                    bucket.rows(ty.rows) <= MAX_PROLOGUE_ROWS && bucket.bytes(ty) <= MAX_PROLOGUE_BYTES;
+                let fits = bucket.rows(ty.rows) <= MAX_PROLOGUE_ROWS
+                    && bucket.bytes(ty) <= MAX_PROLOGUE_BYTES
+                    && anchored.footprints.values().all(|footprint| footprint.span() <= MAX_PROLOGUE_SPAN);
                 (fits || target.sm.is_none()).then_some(Rule::JoinPrologue)
             }
             Op::Linear => Some(Rule::JoinBeside),

@@ -1,5 +1,6 @@
 //! A folder of artifacts, each named for everything that went into it.
 
+use std::env;
 use std::fmt::{self, Display, Formatter};
 use std::fs;
 use std::path::PathBuf;
@@ -7,6 +8,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::{Artifact, EXTENSION, Header, Inputs, digest};
+
+/// Where compiled models and NVRTC are kept: `INGOT_CACHE_DIR`, or `ingot` in the user's cache folder.
+pub fn cache_dir() -> PathBuf {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("INGOT_CACHE_DIR").unwrap_or_else(|| {
+        let caches = variable("XDG_CACHE_HOME");
+        caches.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache")).join("ingot")
+    })
+}
 
 pub struct Cache {
     folder: PathBuf,

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use ingot_ir::Plan;
 use ingot_ir::launch::DeviceCode;
 
-pub use cache::{Cache, Miss};
+pub use cache::{Cache, Miss, cache_dir};
 pub use header::{Header, Inputs, ModelName, Settings, digest};
 
 /// The layout that this release reads and writes.

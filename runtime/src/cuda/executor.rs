@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaEvent, CudaStream};
@@ -52,10 +53,7 @@ impl CudaExecutor {
         launch: LaunchOptions,
     ) -> Result<Self> {
         weights.check(&plan.weights)?;
-        let schedules = plan.schedules.iter().zip(&code.schedules);
-        let layouts: Vec<_> = schedules
-            .map(|(schedule, code)| (Layout::new(schedule.bucket, code.attention), schedule.logits))
-            .collect();
+        let layouts = layouts(plan, code);
         let step_bytes = layouts
             .iter()
             .map(|(layout, _)| layout.most_bytes(pool.context, plan.vocabulary))
@@ -97,12 +95,29 @@ impl CudaExecutor {
         Ok(executor)
     }
 
-    /// Swaps in other kernels for the same plan, so that tilings can be compared without reloading.
+    /// What each launch of the last step added to it, by the GPU's clock: the time from its predecessor's end
+    /// to its own. The last launch has no successor to note its end, and is left out.
+    pub fn launch_times(&self) -> Result<Vec<Duration>> {
+        ensure!(self.unfinished.is_empty(), "a step is still running");
+        let mut began = vec![0u64; self.graphs.launch_count(self.last.0)];
+        self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut began))?;
+        Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
+    }
+
+    /// Swaps in other kernels for some of the first plan's schedules, to compare tilings without reloading.
     pub fn replace_code(&mut self, plan: &Plan, code: &DeviceCode, launch: LaunchOptions) -> Result<()> {
         ensure!(self.unfinished.is_empty(), "a step is still running");
         self.graphs = Graphs::new(plan, code, self.residents.clone(), launch, &self.stream)?;
+        (self.layouts, self.capacity.buckets) = (layouts(plan, code), plan.buckets());
         Ok(())
     }
+}
+
+fn layouts(plan: &Plan, code: &DeviceCode) -> Vec<(Layout, usize)> {
+    let schedules = plan.schedules.iter().zip(&code.schedules);
+    schedules
+        .map(|(schedule, code)| (Layout::new(schedule.bucket, code.attention), schedule.logits))
+        .collect()
 }
 
 impl Executor for CudaExecutor {

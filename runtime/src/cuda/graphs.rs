@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use cudarc::driver::CudaStream;
 use ingot_ir::Plan;
 use ingot_ir::launch::{DeviceCode, Launch, ScheduleCode, TensorMap};
-use ingot_ir::plan::{PAGE_TOKENS, Place, Schedule};
+use ingot_ir::plan::{Call, PAGE_TOKENS, Place, Schedule};
 use ingot_kernels::step as device;
 
 use super::driver::{self, Graph, Module};
@@ -69,6 +69,10 @@ impl Graphs {
         Ok(graphs)
     }
 
+    pub fn launch_count(&self, bucket: usize) -> usize {
+        self.steps[bucket].launches.len()
+    }
+
     /// Enqueues the step that the step buffer describes.
     pub fn run(&self, bucket: usize, stream: &CudaStream) -> Result<()> {
         let step = &self.steps[bucket];
@@ -77,7 +81,8 @@ impl Graphs {
             return unsafe { graph.launch(stream) };
         }
         for (index, BoundLaunch { launch, operands, maps }) in step.launches.iter().enumerate() {
-            let fixed = [bytemuck::bytes_of(&step.addresses), bytemuck::cast_slice(operands)];
+            let addresses = device::Step { began: step.addresses.began + 8 * index as u64, ..step.addresses };
+ let fixed = [bytemuck::bytes_of(&addresses), bytemuck::cast_slice(operands)];
             let parameters: Vec<&[u8]> =
                 fixed.into_iter().chain(maps.iter().map(bytemuck::bytes_of)).collect();
             // Kernels read the step buffer before they wait, so the first must wait for its upload.
@@ -104,17 +109,11 @@ impl<'a> Binder<'a> {
     }
 
     fn step(&self) -> Result<BoundStep> {
-        let logits = [Place::Arena(self.schedule.logits)];
-        let mut launches = vec![self.bind(&self.code.preamble, &logits)?];
-        for call in &self.schedule.calls {
-            let places = [&call.arguments[..], &call.results[..]].concat();
-            for launch in &self.code.kernels[&call.kernel] {
-                launches.push(self.bind(launch, &places)?);
-            }
-        }
-        for launch in &self.code.sampling {
-            launches.push(self.bind(launch, &logits)?);
-        }
+        let bind = |(launch, call): (&Launch, Option<&Call>)| match call {
+            Some(call) => self.bind(launch, &[&call.arguments[..], &call.results[..]].concat()),
+            None => self.bind(launch, &[Place::Arena(self.schedule.logits)]),
+        };
+        let launches = self.code.launches(self.schedule).map(bind).collect::<Result<_>>()?;
         Ok(BoundStep {
             addresses: self.layout.addresses(self.residents.common_addresses()),
             launches,

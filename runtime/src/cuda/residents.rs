@@ -29,6 +29,8 @@ pub struct Residents {
     sampled: DeviceMemory,
     scratch: DeviceMemory,
     counters: DeviceMemory,
+    /// For each launch of the last step, the GPU's clock when its turn came.
+    pub timeline: DeviceMemory,
     pub pages: usize,
 }
 
@@ -77,6 +79,8 @@ impl Residents {
         let sampled = allocate(gpu, 4 * most_outputs, "sampled tokens")?;
         let scratch = allocate(gpu, code.scratch_bytes, "attention's partial results")?;
         let counters = allocate(gpu, 4 * code.counters, "counters")?;
+ let most_launches = plan.schedules.iter().zip(&code.schedules).map(|(schedule, code)| code.launches(schedule).count()).max();
+ let timeline = allocate(gpu, 8 * most_launches.unwrap_or(0), "the timeline")?;
 
         let pages = pool_pages(gpu, plan, options, free_at_start.saturating_sub(gpu.free_bytes()?))?;
         let caches =
@@ -89,7 +93,7 @@ impl Residents {
             poisoned.fill(0xff, stream)?;
         }
         upload(gpu, source, &plan.weights, &weights.offsets, &weights.memory)?;
-        Ok(Self { weights, caches, arena, step_buffer, sampled, scratch, counters, pages })
+        Ok(Self { weights, caches, arena, step_buffer, sampled, scratch, counters, timeline, pages })
     }
 
     pub fn weight(&self, index: usize) -> u64 {
@@ -107,6 +111,7 @@ impl Residents {
             sampled: self.sampled.address(),
             scratch: self.scratch.address(),
             counters: self.counters.address(),
+ began: self.timeline.address(),
             ..bytemuck::Zeroable::zeroed()
         }
     }

@@ -1,0 +1,11 @@
+//! Tests that take a graph through the passes, code generation and the executors.
+#![cfg(test)]
+
+mod golden;
+mod gpu;
+mod kernels;
+mod models;
+mod plans;
+mod random;
+mod sampling;
+mod steps;
