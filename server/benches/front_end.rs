@@ -23,7 +23,7 @@ const PROMPT: u32 = 1024;
 
 fn main() -> Result<()> {
     time_scheduling()?;
-    for step in [5, 2, 0].map(Duration::from_millis) {
+    for step in [10, 4, 0].map(Duration::from_millis) {
         time_streaming(step)?;
     }
     Ok(())

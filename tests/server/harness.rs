@@ -119,6 +119,10 @@ impl Drop for Server {
 pub struct Exchange(BufReader<TcpStream>);
 
 impl Exchange {
+    pub fn first_line_of_body(self) -> String {
+        self.0.lines().map(Result::unwrap).skip_while(|line| !line.is_empty()).nth(1).unwrap()
+    }
+
     pub fn finish(mut self) -> (u16, String) {
         let mut text = String::new();
         self.0.read_to_string(&mut text).unwrap();

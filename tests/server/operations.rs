@@ -105,6 +105,15 @@ fn a_full_queue_is_a_503() {
 }
 
 #[test]
+fn a_stream_that_waits_in_the_queue_can_be_kept_alive() {
+    let server = Server::start(&["--max-num-seqs", "8", "--sse-keep-alive-interval", "1"]);
+    let _busy = server.begin(COMPLETIONS, &with(&endless(), json!({"n": 1024})));
+    server.await_metric(RUNNING, "", 8.0);
+    let waiting = server.begin(COMPLETIONS, &json!({"prompt": "Hi", "stream": true}));
+    assert_eq!(waiting.first_line_of_body(), ": keep-alive");
+}
+
+#[test]
 fn sigterm_lets_running_requests_finish() {
     let mut server = Server::start(&["--shutdown-timeout", "600"]);
     let exchange = server.begin(COMPLETIONS, &with(&endless(), json!({"n": 4, "max_tokens": 1000})));

@@ -100,8 +100,8 @@ async fn the_queue_is_bounded_and_dropping_a_request_frees_its_place() {
 
 #[tokio::test]
 async fn a_device_fault_or_a_panic_fails_every_request() {
-    let hooks: [(fn() -> Result<()>, _); 2] =
-        [(|| bail!("bad address"), "bad address"), (|| panic!(), "panicked")];
+    type Hook = fn() -> Result<()>;
+    let hooks: [(Hook, _); 2] = [(|| bail!("bad address"), "bad address"), (|| panic!(), "panicked")];
     for (hook, reason) in hooks {
         let (engine, _) = start(hook);
         let failure = read(engine.submit(vec![request(0..4, 9)]).unwrap()).await.1.unwrap();

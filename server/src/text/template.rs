@@ -71,6 +71,8 @@ impl ChatTemplate {
         });
         for name in [DEFAULT, TOOL_USE] {
             if let Some(source) = named(name) {
+                // Jinja reads every line ending as a newline.
+                let source = &source.replace("\r\n", "\n");
                 environment
                     .add_template_owned(name, without_generation_tags(source))
                     .context("bad chat template")?;

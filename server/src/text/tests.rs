@@ -142,7 +142,7 @@ fn templates_may_use_python() {
         none(),
         "2",
     );
-    check("  {% if true %}\n<a>\n  {% endif %}\n", none(), "<a>\n");
+    check("  {% if true %}\n<a>\r\n  {% endif %}\n", none(), "<a>\n");
     check("a {%- generation %}\nb{% endgeneration -%} c", none(), "abc");
     check("{{ tools is iterable }} {{ messages is iterable }}", none(), "False True");
     check("{{ strftime_now('%d %b %Y') | length }}", none(), "11");
