@@ -96,22 +96,21 @@ impl<'a> Attention<'a> {
     }
 
     fn decode(&self) -> Source {
-        let mut program = self.program(MOST_LANES / 2);
+        let warps = self.decode_warps();
+ let outputs = (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head;
+ let mut program = self.program(outputs.div_ceil(32 * warps).next_power_of_two().min(MOST_LANES / 2));
         for (name, &operand) in ["query", "key", "value"].iter().zip(&self.kernel[self.anchor].operands) {
             program.row_function(name, Purpose::Return(operand), self.head, MOST_LANES / 2);
         }
-        let warps = self.decode_warps();
-        // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
+ // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
         let ahead = if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
         // A mixed step may have few decodes or none, so its blocks loop rather than stand idle.
-        let items = match self.bucket.phase {
-            Phase::Decode => self.work().decode_items.max(self.bucket.outputs),
-            Phase::Mixed => self.work().decode_items,
-        };
+        let loops = self.bucket.phase == Phase::Mixed;
+ let items = self.work().decode_items + if loops { 0 } else { self.bucket.outputs };
         program.finish(MainLoop {
             header: "attention_decode.cuh",
-            call: format!("decode_attention<{warps}, {ahead}>"),
+            call: format!("decode_attention<{warps}, {ahead}, {loops}>"),
             declarations: String::new(),
             resident_blocks: RESIDENT_WARPS / warps,
             launch: Launch {

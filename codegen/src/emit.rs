@@ -38,6 +38,8 @@ pub enum Purpose<'a> {
 pub struct RowFunction {
     /// How many columns one call covers.
     pub lanes: usize,
+    /// How many loads it holds until its closure runs.
+    pub loads: usize,
     /// The statements of a function of `step`, `row` and `col`.
     pub body: Vec<String>,
 }
@@ -57,8 +59,7 @@ pub fn row_function(scope: Scope, purpose: Purpose, width: usize, most_lanes: us
         return row_function(scope, purpose, width, most_lanes / 2);
     }
     let closure = ["return [=](const auto& inputs) {".to_owned()].into_iter().chain(indented(emitter.steps));
-    RowFunction {
-        lanes: most_lanes,
+    RowFunction { lanes: most_lanes, loads: emitter.loads.len(),
         body: emitter.loads.into_iter().chain(closure).chain(["};".into()]).collect(),
     }
 }

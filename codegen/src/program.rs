@@ -103,7 +103,7 @@ impl<'a> Program<'a> {
 
     /// Adds a row function, and a constant for its vector width.
     pub fn row_function(&mut self, name: &str, purpose: Purpose, width: usize, most_lanes: usize) {
-        let RowFunction { lanes, body } = row_function(self.scope(), purpose, width, most_lanes);
+        let RowFunction { lanes, body, .. } = row_function(self.scope(), purpose, width, most_lanes);
         self.method(&format!("auto {name}(const Step& step, int row, u32 col)"), body);
         self.constant(&format!("{}_LANES", name.to_uppercase()), lanes);
     }

@@ -7,7 +7,7 @@ use crate::program::Source;
 
 const THREADS: usize = 256;
 const PICK_THREADS: usize = 1024;
-const MOST_PARTS: usize = 32;
+const MOST_PARTS: usize = 80;
 const SURVEY_BYTES: usize = 24;
 
 pub struct Sampling {
@@ -17,7 +17,7 @@ pub struct Sampling {
 
 impl Sampling {
     pub fn new(vocabulary: usize, target: &Target) -> Self {
-        let scan_blocks = 4 * target.cores;
+        let scan_blocks = 6 * target.cores;
         let entry = |name: &str, threads: usize, call: String| {
             format!(
                 "\nextern \"C\" __global__ __launch_bounds__({threads})\n\
@@ -28,8 +28,8 @@ impl Sampling {
             "#include \"sampling.cuh\"\n".to_owned(),
             entry("resolve", THREADS, "resolve_tokens(step)".into()),
             entry("edit", THREADS, format!("edit_logits<{vocabulary}>(step, logits)")),
-            entry("scan", THREADS, format!("scan_logits<{vocabulary}, {scan_blocks}>(step, logits)")),
-            entry("pick", PICK_THREADS, format!("pick_tokens<{vocabulary}, {scan_blocks}>(step, logits)")),
+            entry("scan", THREADS, format!("scan_logits<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)")),
+            entry("pick", PICK_THREADS, format!("pick_tokens<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)")),
         ];
         Self { text: text.concat(), scan_blocks }
     }

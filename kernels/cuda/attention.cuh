@@ -11,13 +11,14 @@ template <int LANES> INLINE Vec<LANES> anchor(const Attended<LANES>& inputs, int
 struct NoInputs {};
 
 template <class Program> struct AttentionShape {
-  static constexpr int HEAD = Program::HEAD, KV_WIDTH = Program::KV_HEADS * HEAD, WIDTH = Program::QUERY_HEADS * HEAD;
+  static constexpr int HEAD = Program::HEAD, WIDTH = Program::QUERY_HEADS * HEAD;
   // The query heads that share a cached head.
   static constexpr int GROUP = Program::QUERY_HEADS / Program::KV_HEADS;
   // Softmax runs in base 2.
-  static constexpr float SCALE = Program::SCALE * 1.4426950408889634f;
+  static constexpr float SCALE = Program::SCALE * LOG2_E;
 
-  static INLINE u64 offset(const int* pages, u32 token, int kv_head) {
-    return cache_offset<KV_WIDTH, HEAD>(pages[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS, kv_head * HEAD);
+  // A token's row in a cache seen as a matrix of HEAD columns.
+  static INLINE u32 cache_row(const int* pages, u32 token, int kv_head) {
+    return (pages[token / PAGE_TOKENS] * Program::KV_HEADS + kv_head) * PAGE_TOKENS + token % PAGE_TOKENS;
   }
 };

@@ -20,14 +20,24 @@ template <int LANES> struct Merged {
 
 // Merges `count` partials that lie `stride` apart, always in the same order.
 template <int LANES, int HEAD> INLINE Merged<LANES> merge(const Partial<HEAD>* partials, int count, int stride, int col) {
-  Merged<LANES> merged{{}, partials->peak, 0.0f};
-  _Pragma("unroll 8") for (int i = 0; i < count; ++i) {
-    const Partial<HEAD>& partial = partials[i * stride];
-    const float peak = fmaxf(merged.peak, partial.peak);
-    const Vec<1> kept{fast_exp2(merged.peak - peak)}, added{fast_exp2(partial.peak - peak)};
-    merged.weighted = op::add(op::mul(merged.weighted, kept), op::mul(widen(fetch<LANES>(partial.weighted + col)), added));
-    merged.mass = merged.mass * kept[0] + partial.mass * added[0];
-    merged.peak = peak;
+  constexpr int BATCH = 8;
+  Merged<LANES> merged{{}, -INFINITE, 0.0f};
+  for (int first = 0; first < count; first += BATCH) {
+    Merged<LANES> batch[BATCH];
+    float peak = merged.peak;
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const Partial<HEAD>& partial = partials[least(first + i, count - 1) * stride];
+      batch[i] = {widen(fetch<LANES>(partial.weighted + col)), partial.peak, partial.mass};
+      peak = fmaxf(peak, batch[i].peak);
+    }
+    const Vec<1> kept{fast_exp2(merged.peak - peak)};
+    merged = {op::mul(merged.weighted, kept), peak, merged.mass * kept[0]};
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      if (first + i >= count) break;
+      const Vec<1> share{fast_exp2(batch[i].peak - peak)};
+      merged.weighted = op::add(merged.weighted, op::mul(batch[i].weighted, share));
+      merged.mass += batch[i].mass * share[0];
+    }
   }
   return merged;
 }
@@ -56,10 +66,15 @@ template <class T, int HEAD> struct SlabWalker {
   INLINE int token_of(int i) const { return 2 * t + i % 2 + i / 2 * 8; }
 
   INLINE Vec<4> score(float scale, int tokens) const {
-    float scores[2][4] = {};
+    // There are only eight queries, so the fragment's lower rows hold the second half of each one's columns.
+    float upper[2][4] = {}, lower[2][4] = {};
     UNROLL for (int c = 0; c < HEAD / 32; ++c)
-      UNROLL for (int i = 0; i < 2; ++i) mma_rows<T>(scores[i], queries[c], {}, keys[i][c]);
-    return tabulate<4>([&](int i) { return token_of(i) < tokens ? scores[i / 2][i % 2] * scale : -INFINITE; });
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const uint4 both = {queries[c].x, queries[c].z, queries[c].y, queries[c].w};
+        mma<T>(upper[i], both, keys[i][c].x, keys[i][c].y);
+        mma<T>(lower[i], both, keys[i][c].z, keys[i][c].w);
+      }
+    return tabulate<4>([&](int i) { return token_of(i) < tokens ? (upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]) * scale : -INFINITE; });
   }
 
   INLINE void accumulate(Vec<4> scores) {
@@ -118,18 +133,19 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
   const int heads = RUNS == 1 ? HEADS : least(HEADS, (kv_head + 1) * Shape::GROUP - first_head);
   const int newest = item.length - 1, stored_end = least(item.end, newest);
 
-  const auto locate = [&](int token) { return token < stored_end ? Shape::offset(step.pages + item.pages, token, kv_head) : 0; };
-  const auto stored = [&](const T* slab, int token) {
+  const auto locate = [&](int token) { return token < stored_end ? Shape::cache_row(step.pages + item.pages, token, kv_head) : 0; };
+  const auto stored = [&](const T* cache, u32 row, int token) {
+    const T* slab = cache + u64(row) * HEAD;
     return [=](int i, int col, uint4) { return load_streaming(slab + i * HEAD + col, token + i < stored_end); };
   };
   SlabWalker<T, HEAD> walker;
   int token = item.begin + SLAB * warp_id();
-  const u64 first = locate(token);
-  u64 next = locate(token + STRIDE);
-  walker.set_keys(stored(program.keys() + first, token));
-  walker.set_values(stored(program.values() + first, token));
+  const u32 first = locate(token);
+  u32 next = locate(token + STRIDE);
+  walker.set_keys(stored(program.keys(), first, token));
+  walker.set_values(stored(program.values(), first, token));
   UNROLL for (int ahead = 1; ahead <= AHEAD; ++ahead) {
-    const u64 line = locate(token + ahead * STRIDE) + lane_id() * 64;
+    const u64 line = u64(locate(token + ahead * STRIDE)) * HEAD + lane_id() * 64;
     if (token + ahead * STRIDE < stored_end && lane_id() * 64 < SLAB * HEAD)
       prefetch_to_l2(program.keys() + line), prefetch_to_l2(program.values() + line);
   }
@@ -142,6 +158,7 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
     stage_columns<Program::VALUE_LANES, WARPS - 2, THREADS>(newest_value, HEAD, [&](int col) { return program.value(step, item.row, kv_head * HEAD + col); });
   }
   __syncthreads();
+  MARK(1);
   const auto sixteen_bytes = [](const T* from) { return *reinterpret_cast<const uint4*>(from); };
   UNROLL for (int c = 0; c < HEAD / 32; ++c)
     walker.queries[c] = walker.g < heads ? sixteen_bytes(queries + walker.g * HEAD + 32 * c + 8 * walker.t) : uint4{};
@@ -152,19 +169,23 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
       walker.set_values([&](int i, int col, uint4 held) { return token + i == newest ? sixteen_bytes(newest_value + col) : held; });
     }
     const Vec<4> scores = walker.score(Shape::SCALE, item.end - token);
-    walker.set_keys(stored(program.keys() + next, token + STRIDE));
+    const bool goes_on = token + STRIDE < item.end;
+    if (goes_on) walker.set_keys(stored(program.keys(), next, token + STRIDE));
     walker.accumulate(scores);
-    walker.set_values(stored(program.values() + next, token + STRIDE));
+    if (!goes_on) break;
+    walker.set_values(stored(program.values(), next, token + STRIDE));
     next = locate(token + 2 * STRIDE);
   }
+  MARK(2);
   walker.finish(partials[warp_id()]);
   __syncthreads();
+  MARK(3);
 
   const auto for_each_output = [&](auto visit) {
     for (u32 col = threadIdx.x * LANES; col < heads * HEAD; col += THREADS * LANES) visit(col / HEAD, col % HEAD);
   };
   const auto output = [&](int head, int col, Merged<LANES> merged) {
-    const Attended<LANES> attended{op::mul(merged.weighted, Vec<1>{__fdividef(1.0f, merged.mass)})};
+    const Attended<LANES> attended{op::mul(merged.weighted, Vec<1>{fast_reciprocal(merged.mass)})};
     program.output(step, item.row, (first_head + head) * HEAD + col)(attended);
   };
   Partial<HEAD>* const shared_out = reinterpret_cast<Partial<HEAD>*>(step.scratch) + first_head;
@@ -175,16 +196,19 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
     store<LANES>(partial.weighted + col, merged.weighted);
     if (col == 0) partial.peak = merged.peak, partial.mass = merged.mass;
   });
+  MARK(4);
   if (item.items == 1 || !arrives_last(step.counters[item.first_item * gridDim.x + blockIdx.x], item.items)) return;
   for_each_output([&](int head, int col) {
     output(head, col, merge<LANES>(shared_out + item.first_item * Program::QUERY_HEADS + head, item.items, Program::QUERY_HEADS, col));
   });
 }
 
-// The grid is cached heads (times their runs of eight query heads) by items.
-template <int WARPS, int AHEAD, class Program> INLINE void decode_attention(const Step& step, const Program& program) {
+// The grid is cached heads (times their runs of eight query heads) by items. If it may have fewer rows
+// than there are items, each block LOOPS.
+template <int WARPS, int AHEAD, bool LOOPS, class Program> INLINE void decode_attention(const Step& step, const Program& program) {
   release_successor();
-  const int items = step.header->decode_items;
-  if (blockIdx.y >= items) return sit_out(step);
-  for (int index = blockIdx.y; index < items; index += gridDim.y) attend_item<WARPS, AHEAD>(step, program, index);
+  if (blockIdx.y >= step.header->decode_items) return sit_out(step);
+  int index = blockIdx.y;
+  do attend_item<WARPS, AHEAD>(step, program, index);
+  while (LOOPS && (index += gridDim.y) < step.header->decode_items);
 }

@@ -36,7 +36,7 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
   INLINE void write_output(const Step& step, const Program& program, int first, const float* weighted, const float (&mass)[2], Address address) const {
     constexpr int LANES = Program::OUTPUT_LANES;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float scale = __fdividef(1.0f, across_lanes<op::mean, 4>(mass[lower]));
+      const float scale = fast_reciprocal(across_lanes<op::mean, 4>(mass[lower]));
       UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const float* pair = weighted + 4 * chunk + 2 * lower;
         store<2>(address(lane_id() / 4 + 8 * lower, chunk) + lane_id() % 4 * 2, Vec<2>{pair[0] * scale, pair[1] * scale});

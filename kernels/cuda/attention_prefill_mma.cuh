@@ -15,7 +15,7 @@ template <int WARPS, class Program> INLINE void attend_rows(const Step& step, co
     return reinterpret_cast<T*>(dynamic_shared + 4 * PAGE_BYTES + swizzled<ROW_BYTES>(first_row + row, chunk));
   };
   const auto copy_page = [&](int page) {
-    const u64 offset = rows.offset(step.pages + rows.item.pages, page * PAGE_TOKENS, rows.kv_head);
+    const u64 offset = u64(rows.cache_row(step.pages + rows.item.pages, page * PAGE_TOKENS, rows.kv_head)) * HEAD;
     UNROLL for (int i = threadIdx.x; i < PAGE_TOKENS * CHUNKS; i += 32 * WARPS) {
       // Rows past the end may hold anything, and a zero probability does not cancel a NaN.
       const bool wanted = page * PAGE_TOKENS + i / CHUNKS < rows.length();

@@ -40,9 +40,6 @@ template <int KEYS, int HEAD, int STAGES> struct TileRing {
   INLINE void release(u32 tile) { if (threadIdx.x % 128 == 0) empty[tile % STAGES].arrive(); }
 };
 
-INLINE void await_barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-INLINE void pass_barrier(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-
 // Scores::run is the instruction for 64 × KEYS from shared memory, and Weigh::run that for 64 × HEAD from
 // registers and transposed shared memory. Shared memory holds the keys, the values, and the queries.
 template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Program> struct WgmmaAttention {
@@ -62,7 +59,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
       for (int page = 0; page <= last_page; page += KEYS / PAGE_TOKENS, ++tile) {
         int page_rows[KEYS / PAGE_TOKENS];
         UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; ++i)
-          page_rows[i] = (step.pages[rows.item.pages + least(page + i, last_page)] * Program::KV_HEADS + rows.kv_head) * PAGE_TOKENS;
+          page_rows[i] = rows.cache_row(step.pages + rows.item.pages, least(page + i, last_page) * PAGE_TOKENS, rows.kv_head);
         keys.fill(shared_address(dynamic_shared), tile, unit, key_map, page_rows);
         values.fill(shared_address(dynamic_shared) + Ring::BYTES, tile, unit, value_map, page_rows);
       }
@@ -168,10 +165,10 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
 
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (group == GROUPS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == 128 * GROUPS) attention.fetch_units(step, key_map, value_map);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : 160));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     // The first warpgroup has the first turn, and takes back the last one at the end.
     if (group == GROUPS - 1) pass_barrier(Attention::TURN_BARRIERS, 256);
     u32 tile = 0;

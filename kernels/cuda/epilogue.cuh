@@ -8,8 +8,9 @@
 //
 // The tile's TILE slots hold the same columns from each tap. If HALF is not zero, they are the same columns
 // from both halves of a rotary head. Weights stay in the checkpoint's order: a tile just picks its rows.
-template <int INDEX, int TILE, int WIDTH_, int LANES_, int HALF, int... TAPS> struct Section {
-  static constexpr u32 WIDTH = WIDTH_, LANES = LANES_, COLS = TILE / sizeof...(TAPS);
+// The epilogue covers LANES columns a call, and has registers enough to begin BATCH calls together.
+template <int INDEX, int TILE, int WIDTH_, int LANES_, int BATCH_, int HALF, int... TAPS> struct Section {
+  static constexpr u32 WIDTH = WIDTH_, LANES = LANES_, BATCH = BATCH_, COLS = TILE / sizeof...(TAPS);
   u32 tile;
 
   INLINE u32 column(u32 slot) const {
@@ -43,11 +44,16 @@ INLINE Vec<LANES> anchor(const EpilogueInputs<R, S, Tile>& inputs, int row, int 
   return inputs.tile.template read<LANES>(row, inputs.section.slot(tap, col));
 }
 
+// The threads that run an epilogue, in whole warps.
+struct Crew { int member, size; };
+
 // `complete_tile` runs after the epilogue's first loads have started, and must end with a barrier.
 template <int BATCH, class Program, class R, class S, class Tile, class Complete>
-INLINE void run_epilogue(const Step& step, const Program& program, R rows, S section, Tile tile, Complete complete_tile) {
+INLINE void run_epilogue(const Step& step, const Program& program, R rows, S section, Tile tile, Crew crew, Complete complete_tile) {
   constexpr int PER_ROW = S::COLS / S::LANES, ITEMS = R::ROWS * PER_ROW;
   constexpr int IN_FLIGHT = least(BATCH, ceil_div(ITEMS, R::THREADS));
+  
+  
   const EpilogueInputs<R, S, Tile> inputs{rows, section, tile};
   const auto begin = [&](u32 item) {
     const int row = item / PER_ROW, col = section.column(item % PER_ROW * S::LANES);
@@ -55,27 +61,27 @@ INLINE void run_epilogue(const Step& step, const Program& program, R rows, S sec
     const auto finish = program.epilogue(section, step, wanted ? rows.first + row : 0, wanted ? col : 0);
     return [=, &inputs] { if (wanted) finish(inputs); };
   };
-  _Pragma("unroll 1") for (int base = 0; base < ITEMS; base += IN_FLIGHT * R::THREADS) {
-    overlap<IN_FLIGHT>(base + threadIdx.x, R::THREADS, begin, [&] { if (base == 0) complete_tile(); });
-    if (base + IN_FLIGHT * R::THREADS >= rows.count * PER_ROW) break;
+  ROLLED for (int base = 0; base < ITEMS; base += IN_FLIGHT * crew.size) {
+    overlap<IN_FLIGHT>(base + crew.member, crew.size, begin, [&] { if (base == 0) complete_tile(); });
+    if (base + IN_FLIGHT * crew.size >= rows.count * PER_ROW) break;
   }
 }
 
-// A row-major tile of f32 in shared memory. Its padding keeps fragment stores free of bank conflicts.
-template <int COLS> struct StagedTile {
+// A row-major tile in shared memory. Its padding keeps fragment stores free of bank conflicts.
+template <class T, int COLS> struct StagedTile {
   static constexpr int STRIDE = COLS + 8;
-  float* values;
+  T* values;
   int first_row;
 
-  // Stores a 16×8 fragment at this place in the tile, but only its rows before `rows`.
-  INLINE void write(int row, int slot, const float* fragment, int rows) const {
+  // Stores a 16×8 fragment at this place in the tile, but only its rows before ROWS.
+  template <int ROWS> INLINE void write(int row, int slot, const float* fragment) const {
     row += lane_id() / 4;
-    float* to = values + row * STRIDE + slot + lane_id() % 4 * 2;
-    if (row < rows) store<2>(to, Vec<2>{fragment[0], fragment[1]});
-    if (row + 8 < rows) store<2>(to + 8 * STRIDE, Vec<2>{fragment[2], fragment[3]});
+    T* to = values + row * STRIDE + slot + lane_id() % 4 * 2;
+    if (ROWS % 64 == 0 || row < ROWS) store<2>(to, Vec<2>{fragment[0], fragment[1]});
+    if (ROWS % 64 == 0 || row + 8 < ROWS) store<2>(to + 8 * STRIDE, Vec<2>{fragment[2], fragment[3]});
   }
 
-  INLINE float* find(int row, int slot) const { return values + (row - first_row) * STRIDE + slot; }
+  INLINE T* find(int row, int slot) const { return values + (row - first_row) * STRIDE + slot; }
 
   template <int LANES> INLINE Vec<LANES> read(int row, int slot) const { return widen(fetch<LANES>(find(row, slot))); }
 };

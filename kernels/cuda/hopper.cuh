@@ -34,12 +34,17 @@ INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Starts copying the map's box at this row and column. It lands swizzled, in rows of 128 bytes.
-INLINE void copy_box(u32 to, const TensorMap& map, int row, int col, Barrier& landed) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(shared_address(&landed)) : "memory");
+INLINE void copy_box(u32 to, const TensorMap& map, int row, int col, Barrier& landed, u64 policy = KEEP_IN_L2) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
 }
 
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+// Publishes only this block's shared memory. A full release would wait on global memory for a microsecond.
+INLINE void cluster_arrive() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // The same place in the shared memory of the cluster's block of this rank.

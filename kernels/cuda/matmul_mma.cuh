@@ -79,10 +79,10 @@ INLINE void mma_matmul(const Step& step, const Program& program) {
 
   // The tile takes over the ring's memory.
   rows.sync();
-  const StagedTile<COLS> tile{reinterpret_cast<float*>(dynamic_shared), first_row};
+  const StagedTile<f32, COLS> tile{reinterpret_cast<float*>(dynamic_shared), first_row};
   UNROLL for (int m = 0; m < M; ++m)
-    UNROLL for (int n = 0; n < N; ++n) tile.write(warp_row + 16 * m, warp_col + 8 * n, sum[m][n], ROWS);
+    UNROLL for (int n = 0; n < N; ++n) tile.template write<ROWS>(warp_row + 16 * m, warp_col + 8 * n, sum[m][n]);
   program.with_section(position.column_tile, [&](auto section) {
-    run_epilogue<2>(step, program, rows, section, tile, [&] { rows.sync(); });
+    run_epilogue<ceil_div(decltype(section)::BATCH, 2)>(step, program, rows, section, tile, {int(threadIdx.x), THREADS}, [&] { rows.sync(); });
   });
 }

@@ -16,7 +16,7 @@ template <int WARPS, int ROWS, int COLS> struct WarpSums {
   }
 };
 
-template <int ROWS, int COLS, int WARPS, int DEPTH, class Program>
+template <int ROWS, int COLS, int WARPS, int DEPTH, int AHEAD, class Program>
 INLINE void stream_matmul(const Step& step, const Program& program) {
   using T = typename Program::Element;
   // A step is 128 bytes of each row, in two loads of sixteen bytes a lane.
@@ -40,6 +40,11 @@ INLINE void stream_matmul(const Step& step, const Program& program) {
           weights[buffer][f][half] = load_streaming(weight_rows[f] + index * STRIDE + half * 32, in_range(index, half));
     };
     UNROLL for (int index = 0; index < DEPTH; ++index) load_weights(index, index);
+    UNROLL for (int index = DEPTH; index < DEPTH + AHEAD; index += 4)
+      UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
+        const int own = index + lane_id() % 4;
+        if (own < DEPTH + AHEAD && in_range(own, 0)) prefetch_to_l2(weight_rows[f] + own * STRIDE), prefetch_to_l2(weight_rows[f] + own * STRIDE + 32);
+      }
     program.prefetch();
     const Rows<32 * WARPS, ROWS, Program::STATISTICS> rows{0, program.rows(step)};
     await_predecessor(step);
@@ -56,38 +61,56 @@ INLINE void stream_matmul(const Step& step, const Program& program) {
       input = program.input();
     }
 
-    run_epilogue<ROWS * COLS>(step, program, rows, section, WarpSums<WARPS, ROWS, COLS>{sums}, [&] {
-      uint4 inputs[DEPTH][2][2];
-      const auto load_inputs = [&](int buffer, int index) {
-        UNROLL for (int half = 0; half < 2; ++half)
-          UNROLL for (int lower = 0; lower < 2; ++lower) {
-            const int row = g + 8 * lower;
-            const T* from = input + row * INPUT_STRIDE + first_k + index * STRIDE + half * 32;
-            const bool wanted = 8 * lower < ROWS && row < rows.count && in_range(index, half);
-            inputs[buffer][half][lower] = wanted ? *reinterpret_cast<const uint4*>(from) : uint4{};
-          }
+    run_epilogue<ROWS * COLS>(step, program, rows, section, WarpSums<WARPS, ROWS, COLS>{sums}, {int(threadIdx.x), 32 * WARPS}, [&] {
+      // A fragment has eight upper rows. With fewer tokens than that, the spare ones hold other steps of the
+      // depth, so one load serves SHARED steps, and each product blanks the rows that are not its own.
+      constexpr int SHARED = ceil_div(8, ROWS), LOADS = ceil_div(DEPTH, SHARED);
+      const int token = g % ROWS, own_step = g / ROWS;
+      uint4 upper[LOADS][2], lower[LOADS][2] = {};
+      const auto load_inputs = [&](int load, int base) {
+        const int buffer = load * SHARED + own_step, index = base + buffer;
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const T* from = input + token * INPUT_STRIDE + first_k + index * STRIDE + half * 32;
+          const bool exists = buffer < DEPTH && in_range(index, half);
+          upper[load][half] = load_if(from, exists && token < rows.count);
+          if constexpr (ROWS > 8) lower[load][half] = load_if(from + 8 * INPUT_STRIDE, exists && token + 8 < rows.count);
+        }
       };
-      UNROLL for (int index = 0; index < DEPTH; ++index) load_inputs(index, index);
+      UNROLL for (int load = 0; load < LOADS; ++load) load_inputs(load, 0);
       if constexpr (!Program::HAS_PROLOGUE) program.statistics(step, rows);
+      // Stops ptxas from sinking each load to its use, where they would wait one after another.
+      if constexpr (!Program::HAS_PROLOGUE && Program::STATISTICS == 0) rows.sync();
+      MARK(1);
 
-      float sum[FRAGMENTS][4] = {};
-      _Pragma("unroll 1") for (int base = 0; base < STEPS; base += DEPTH) {
+      // A lone fragment gets a sum for each half, so that its products do not all wait for each other.
+      constexpr int CHAINS = FRAGMENTS == 1 ? 2 : 1;
+      float sum[FRAGMENTS * CHAINS][4] = {};
+      ROLLED for (int base = 0; base < STEPS; base += DEPTH) {
         UNROLL for (int buffer = 0; buffer < DEPTH; ++buffer) {
-          UNROLL for (int half = 0; half < 2; ++half)
-            UNROLL for (int f = 0; f < FRAGMENTS; ++f)
-              mma_rows<T>(sum[f], inputs[buffer][half][0], inputs[buffer][half][1], weights[buffer][f][half]);
+          const int load = buffer / SHARED;
+          UNROLL for (int half = 0; half < 2; ++half) {
+            const uint4 own = DEPTH == 1 || own_step == buffer % SHARED ? upper[load][half] : uint4{};
+            UNROLL for (int f = 0; f < FRAGMENTS; ++f) mma_rows<T>(sum[f + half % CHAINS], own, lower[load][half], weights[buffer][f][half]);
+          }
           if constexpr (STEPS > DEPTH) {
             load_weights(buffer, base + DEPTH + buffer);
-            load_inputs(buffer, base + DEPTH + buffer);
+            if (buffer % SHARED == SHARED - 1 || buffer == DEPTH - 1) load_inputs(load, base + DEPTH);
           }
         }
       }
 
-      UNROLL for (int f = 0; f < FRAGMENTS; ++f)
-        UNROLL for (int lower = 0; lower < 2; ++lower)
-          if (g + 8 * lower < ROWS)
-            store<2>(&sums[warp_id()][g + 8 * lower][8 * f + lane_id() % 4 * 2], Vec<2>{sum[f][2 * lower], sum[f][2 * lower + 1]});
+      UNROLL for (int i = 0; i < 4 * (CHAINS - 1); ++i) sum[0][i] += sum[CHAINS - 1][i];
+      UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
+        UNROLL for (int gap = 1; gap < least(SHARED, DEPTH); gap *= 2)
+          UNROLL for (int i = 0; i < 2; ++i) sum[f][i] += __shfl_xor_sync(~0u, sum[f][i], 4 * ROWS * gap);
+        float* const to = &sums[warp_id()][token][8 * f + lane_id() % 4 * 2];
+        if (own_step == 0) store<2>(to, Vec<2>{sum[f][0], sum[f][1]});
+        if constexpr (ROWS > 8) store<2>(to + 8 * COLS, Vec<2>{sum[f][2], sum[f][3]});
+      }
+      MARK(2);
       rows.sync();
+      MARK(3);
     });
+    MARK(4);
   });
 }

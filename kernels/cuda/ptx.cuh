@@ -8,16 +8,29 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
-// Sixteen bytes that are read once and never change, or zeros. Volatile keeps the load where it is written.
+// L2 policies, as `createpolicy` encodes them. What is read once should not push out code and activations.
+#ifdef NOEVICT // EXPERIMENT
+constexpr u64 KEEP_IN_L2 = 0x1000000000000000, READ_ONCE = KEEP_IN_L2; // EXPERIMENT
+#else // EXPERIMENT
+constexpr u64 KEEP_IN_L2 = 0x1000000000000000, READ_ONCE = 0x12f0000000000000;
+#endif // EXPERIMENT
+
+#define LOAD_IF(instruction)                                                  \
+  uint4 data = {};                                                            \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p " instruction "; }"  \
+               : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)       \
+               : "l"(from), "r"(int(wanted)), "l"(READ_ONCE) : "memory");     \
+  return data
+
+// Sixteen bytes, or zeros, without a branch.
+INLINE uint4 load_if(const void* from, bool wanted) { LOAD_IF("ld.v4.u32 {%0, %1, %2, %3}, [%4]"); }
+
+// The same for global memory that is read once. With `.nc`, ptxas would sink it below `await_predecessor`.
 INLINE uint4 load_streaming(const void* from, bool wanted) {
-  uint4 data = {};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-      "  @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)
-      : "l"(from), "r"(int(wanted)));
-  return data;
+  LOAD_IF("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6");
 }
+
+#undef LOAD_IF
 
 // Starts copying sixteen bytes to shared memory, or zeros.
 INLINE void copy_async(u32 to, const void* from, bool wanted) {
@@ -65,10 +78,6 @@ template <class T> INLINE void mma_rows(float* sum, uint4 upper, uint4 lower, ui
   mma<T>(sum, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
 }
 
-INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// A barrier for the block's first THREADS threads.
-template <int THREADS> INLINE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+// Barriers among some of a block's warps. Barrier 0 is __syncthreads's, and 1 is that of `Rows`.
+INLINE void await_barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void pass_barrier(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

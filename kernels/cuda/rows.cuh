@@ -20,7 +20,7 @@ template <int THREADS_, int ROWS_, int STATISTICS> struct Rows {
     return parts[(statistic * ROWS + row) * PARTS + index];
   }
 
-  static INLINE void sync() { sync_threads<THREADS>(); }
+  static INLINE void sync() { await_barrier(1, THREADS); }
 };
 
 template <class Op, int N> INLINE float across_vector(float total, Vec<N> value) {

@@ -4,7 +4,7 @@
 // top-p and min-p. These keep the likeliest tokens, so if it fails, so does every token that is no likelier,
 // and the pass that found it out has also found the winner among the rest. Nothing is ever sorted.
 #pragma once
-#include "step.cuh"
+#include "rows.cuh"
 
 // What is known of some of a row's tokens.
 struct Survey {
@@ -13,27 +13,30 @@ struct Survey {
   // The largest logit, and the sum of exp((logit - peak) / temperature). A NaN here fails the row.
   float peak = -INFINITE, mass = 0.0f;
 
-  INLINE void absorb(const Survey& other, float coldness) {
-    if (other.score > score || (other.score == score && other.token < token)) score = other.score, logit = other.logit, token = other.token;
-    const float top = fmaxf(peak, other.peak);
-    // Unfused, so that both sides of a shuffle get the same sum.
-    mass = __fadd_rn(mass_under(top, coldness), other.mass_under(top, coldness));
-    peak = top;
-    count += other.count;
-  }
-
   INLINE float mass_under(float top, float coldness) const { return peak == top ? mass : mass * __expf((peak - top) * coldness); }
 };
 
-// Every thread of the block gets the survey of all their tokens.
-INLINE Survey across_warp(Survey survey, float coldness) {
-  UNROLL for (int gap = 16; gap > 0; gap /= 2) {
-    const auto other = [&](auto field) { return __shfl_xor_sync(~0u, field, gap); };
-    survey.absorb({other(survey.score), other(survey.logit), other(survey.token), other(survey.count), other(survey.peak), other(survey.mass)}, coldness);
-  }
-  return survey;
+// Unsigned integers in the same order as the floats.
+INLINE u32 ordered_bits(float value) {
+  const u32 bits = __float_as_uint(value + 0.0f);  // −0 is 0
+  return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
+INLINE float from_ordered_bits(u32 bits) { return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits); }
+
+INLINE Survey across_warp(Survey own, float coldness) {
+  const auto largest = [](float value) { return from_ordered_bits(__reduce_max_sync(~0u, ordered_bits(value))); };
+  Survey all;
+  all.score = largest(own.score);
+  all.token = __reduce_min_sync(~0u, own.score == all.score ? own.token : all.token);
+  all.logit = largest(own.token == all.token ? own.logit : -INFINITE);
+  all.count = __reduce_add_sync(~0u, own.count);
+  all.peak = largest(own.peak);
+  all.mass = __shfl_sync(~0u, across_lanes<op::mean, 32>(own.mass_under(all.peak, coldness)), 0);
+  return all;
+}
+
+// Every thread of the block gets the survey of all their tokens.
 INLINE Survey across_block(Survey survey, float coldness) {
   __shared__ alignas(Survey) char storage[32 * sizeof(Survey)];
   Survey* const warps = reinterpret_cast<Survey*>(storage);
@@ -52,13 +55,13 @@ INLINE float gumbel_noise(u64 key, int token) {
 }
 
 // Orders tokens by logit, and then by lowest id.
-INLINE u64 order_key(float logit, int token) {
-  const u32 bits = __float_as_uint(logit + 0.0f);  // −0 is 0
-  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(token);
-}
+INLINE u64 order_key(float logit, int token) { return u64(ordered_bits(logit)) << 32 | ~u32(token); }
+
+// The smallest logit whose tokens can reach this key.
+INLINE float least_logit(u64 key) { return fmaxf(from_ordered_bits(key >> 32), -INFINITE); }
 
 template <int VOCABULARY> struct LogitRow {
-  static constexpr int LANES = VOCABULARY % 4 == 0 ? 4 : 1;
+  static constexpr int LANES = VOCABULARY % 4 == 0 ? 4 : 1, BATCH = 8;
   float* logits;
   const u32* mask;
   // Zero temperature draws no noise.
@@ -67,32 +70,56 @@ template <int VOCABULARY> struct LogitRow {
 
   INLINE float coldness() const { return temperature > 0 ? 1.0f / temperature : 1.0f; }
 
-  // Calls `visit(token, logit)` for the allowed tokens in one of `parts` parts of the row.
-  template <class F> INLINE void for_each(F visit, int part = 0, int parts = 1) const {
-    constexpr int BATCH = 2;
+  // Calls `visit(tokens, logits)` for batches of one of `parts` parts of the row, in the order of their tokens.
+  // A token that is masked or past the end has the logit −∞.
+  template <class F> INLINE void for_each_batch(F visit, int part = 0, int parts = 1) const {
     const int stride = parts * blockDim.x * LANES;
-    for (int first = (part * blockDim.x + threadIdx.x) * LANES; first < VOCABULARY; first += BATCH * stride) {
-      Vec<LANES> batch[BATCH];
-      UNROLL for (int b = 0; b < BATCH; ++b) batch[b] = widen(fetch<LANES>(logits + least(first + b * stride, VOCABULARY - LANES)));
-      UNROLL for (int b = 0; b < BATCH; ++b)
-        UNROLL for (int i = 0; i < LANES; ++i) {
-          const int token = first + b * stride + i;
-          if (token < VOCABULARY && (!mask || mask[token / 32] >> token % 32 & 1)) visit(token, batch[b][i]);
-        }
+    ROLLED for (int first = (part * blockDim.x + threadIdx.x) * LANES; first < VOCABULARY; first += BATCH / LANES * stride) {
+      const auto token = [=](int i) { return first + i / LANES * stride + i % LANES; };
+      Vec<LANES> loaded[BATCH / LANES];
+      u32 allowed[BATCH / LANES];
+      UNROLL for (int i = 0; i < BATCH; i += LANES) {
+        const u32 at = least(token(i), VOCABULARY - LANES);
+        loaded[i / LANES] = widen(fetch<LANES>(logits + at));
+        allowed[i / LANES] = token(i) >= VOCABULARY ? 0 : mask ? mask[at / 32] >> at % 32 : ~0u;
+      }
+      visit(token, tabulate<BATCH>([&](int i) { return allowed[i / LANES] >> i % LANES & 1 ? loaded[i / LANES][i % LANES] : -INFINITE; }));
     }
   }
 
-  // Surveys the tokens whose order keys reach `lowest`.
-  __noinline__ Survey survey(u64 lowest, int part = 0, int parts = 1) const {
+  template <class F> INLINE void for_each(F visit) const {
+    for_each_batch([&](auto token, Vec<BATCH> batch) {
+      UNROLL for (int i = 0; i < BATCH; ++i)
+        if (token(i) < VOCABULARY) visit(token(i), batch[i]);
+    });
+  }
+
+  // Surveys the tokens whose logits are not below `lowest`.
+  INLINE Survey survey(float lowest, int part = 0, int parts = 1) const {
     const float cold = coldness();
     Survey own;
-    for_each([&](int token, float logit) {
-      if (order_key(logit, token) < lowest) return;
-      const float score = temperature > 0 ? logit * cold + gumbel_noise(key, token) : logit;
-      own.absorb({score, logit, token, 1, logit, logit < INFINITE ? 1.0f : logit - logit}, cold);
+    for_each_batch([&](auto token, Vec<BATCH> batch) {
+      batch = tabulate<BATCH>([&](int i) { return batch[i] < lowest ? -INFINITE : batch[i]; });
+      const float peak = across_vector<op::peak>(own.peak, batch), shift = peak > -INFINITE ? peak : 0.0f;
+      own.mass = own.mass_under(peak, cold);
+      own.peak = peak;
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        own.mass += fast_exp2((batch[i] - shift) * (cold * LOG2_E));
+        own.count += batch[i] > -INFINITE;
+      }
+      const auto enter = [&](int i, float score) { if (score > own.score) own.score = score, own.logit = batch[i], own.token = token(i); };
+      if (temperature == 0) {
+        UNROLL for (int i = 0; i < BATCH; ++i) enter(i, batch[i]);
+      } else {
+        UNROLL for (int i = 0; i < BATCH; ++i)
+          if (batch[i] > -INFINITE) enter(i, batch[i] * cold + gumbel_noise(key, token(i)));
+      }
     }, part, parts);
     return across_block(own, cold);
   }
+
+  // One copy of `survey` for the paths that most steps never take.
+  __noinline__ Survey survey_again(float lowest) const { return LogitRow(*this).survey(lowest); }
 
   // A key that exactly `wanted` tokens reach, or all if there are fewer: a radix select, by 1,024 threads.
   __noinline__ u64 key_reached_by(int wanted) const {
@@ -135,11 +162,11 @@ template <int VOCABULARY> struct LogitRow {
     const float cold = coldness();
     Survey winner = all;
     if (temperature == 0 || (output.top_k == 0 && output.top_p >= 1 && output.min_p <= 0)) return winner.token;
-    if (output.top_k > 0 && output.top_p < 1) winner = survey(key_reached_by(output.top_k));
+    if (output.top_k > 0 && output.top_p < 1) winner = survey_again(least_logit(key_reached_by(output.top_k)));
     const float allowed_mass = output.top_p < 1 ? output.top_p * winner.mass : INFINITE;
     while (winner.logit < all.peak) {
       const float pivot = winner.logit;
-      const Survey likelier = survey(order_key(pivot, 0) + 1);
+      const Survey likelier = survey_again(nextafterf(pivot, INFINITE));
       const bool is_kept = (output.top_k == 0 || likelier.count < output.top_k) && likelier.mass < allowed_mass &&
                            __expf((pivot - all.peak) * cold) >= output.min_p;
       if (is_kept) break;
@@ -152,7 +179,7 @@ template <int VOCABULARY> struct LogitRow {
   INLINE void report_logprobs(int chosen, int alternatives, Report& report) const {
     __shared__ int listed;
     if (threadIdx.x == 0) listed = 0;
-    const Survey all = survey(0);
+    const Survey all = survey_again(-INFINITE);
     const float normaliser = all.peak + __logf(all.mass), pivot = logits[chosen];
     const u64 last = alternatives > 0 ? key_reached_by(alternatives) : ~0ull;
     Survey likelier;
@@ -197,30 +224,30 @@ template <int VOCABULARY> INLINE void edit_logits(const Step& step, float* logit
   }
 }
 
-// Splits rows until they fill BLOCKS blocks, but into no more parts than one warp can merge.
-template <int BLOCKS> INLINE int parts_per_row(const Step& step) { return least(most(BLOCKS / most(step.header->outputs, 1), 1), 32); }
+// Splits rows until they fill BLOCKS blocks, but into at most PARTS parts.
+template <int BLOCKS, int PARTS> INLINE int parts_per_row(const Step& step) { return least(most(BLOCKS / most(step.header->outputs, 1), 1), PARTS); }
 
-template <int VOCABULARY, int BLOCKS> INLINE void scan_logits(const Step& step, float* logits) {
+template <int VOCABULARY, int BLOCKS, int PARTS> INLINE void scan_logits(const Step& step, float* logits) {
   release_successor();
-  const int parts = parts_per_row<BLOCKS>(step);
+  const int parts = parts_per_row<BLOCKS, PARTS>(step);
   if (blockIdx.x >= step.header->outputs * parts) return sit_out(step);
   const auto row = edited_row<VOCABULARY>(step, logits, blockIdx.x / parts);
   await_predecessor(step);
-  const Survey part = row.survey(0, blockIdx.x % parts, parts);
+  const Survey part = row.survey(-INFINITE, blockIdx.x % parts, parts);
   if (threadIdx.x == 0) reinterpret_cast<Survey*>(step.scratch)[blockIdx.x] = part;
 }
 
 // One block of 1,024 threads for each output.
-template <int VOCABULARY, int BLOCKS> INLINE void pick_tokens(const Step& step, float* logits) {
+template <int VOCABULARY, int BLOCKS, int PARTS> INLINE void pick_tokens(const Step& step, float* logits) {
   if (blockIdx.x >= step.header->outputs) return sit_out(step);
   const Output output = step.outputs[blockIdx.x];
   const auto row = edited_row<VOCABULARY>(step, logits, blockIdx.x);
   Report& report = step.header->reports[blockIdx.x];
-  const int parts = parts_per_row<BLOCKS>(step);
+  const int parts = parts_per_row<BLOCKS, PARTS>(step);
   await_predecessor(step);
 
   const Survey* surveys = reinterpret_cast<const Survey*>(step.scratch) + blockIdx.x * parts;
-  const Survey all = across_warp(lane_id() < parts ? surveys[lane_id()] : Survey{}, row.coldness());
+  const Survey all = across_block(threadIdx.x < parts ? surveys[threadIdx.x] : Survey{}, row.coldness());
   const bool can_draw = all.mass > 0 && all.peak > -INFINITE;
   const int token = !can_draw ? -1 : output.forced >= 0 ? output.forced : row.draw(output, all);
   if (threadIdx.x == 0) step.sampled[blockIdx.x] = most(token, 0), report.token = token;

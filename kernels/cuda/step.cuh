@@ -97,3 +97,8 @@ INLINE void await_predecessor(const Step& step) {
 INLINE void sit_out(const Step& step) {
   if (blockIdx.x == 0 && blockIdx.y == 0) await_predecessor(step);
 }
+#ifdef MARKS // EXPERIMENT
+#define MARK(i) do { if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) { u64 now; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now) :: "memory"); step.began[1024 * i] = now; } } while (0) // EXPERIMENT
+#else // EXPERIMENT
+#define MARK(i) // EXPERIMENT
+#endif // EXPERIMENT

@@ -11,6 +11,7 @@ struct f16 { u16 bits; };
 
 #define INLINE __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define INFINITE __int_as_float(0x7f800000)
 
 template <class A, class B> constexpr bool same = false;
@@ -37,6 +38,18 @@ template <class T> INLINE float unpack(u32 pair, int half) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(half ? pair >> 16 : pair)));
   return value;
+}
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // N neighbouring columns of a row. One of a single column broadcasts.
@@ -97,7 +110,7 @@ UNARY(cast, x)
 UNARY(neg, -x)
 UNARY(exp, __expf(x))
 UNARY(rsqrt, rsqrtf(x))
-UNARY(sigmoid, __fdividef(1.0f, 1.0f + __expf(-x)))
+UNARY(sigmoid, fast_reciprocal(1.0f + fast_exp2(x * -LOG2_E)))
 UNARY(tanh, tanhf(x))
 UNARY(erf, erff(x))
 UNARY(sin, sinf(x))

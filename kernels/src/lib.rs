@@ -16,6 +16,8 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "epilogue.cuh",
     "hopper.cuh",
     "matmul_mma.cuh",
+    "matmul_persistent.cuh",
+    "matmul_ring.cuh",
     "matmul_stream.cuh",
     "matmul_wgmma.cuh",
     "ptx.cuh",

@@ -16,8 +16,10 @@ impl Matmul<'_> {
     pub(super) fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         let Tiling { rows, cols, stages, resident_blocks, .. } = *tiling;
         let blocks = self.blocks(tiling);
-        let per_core = blocks.div_ceil(target.cores) as f64;
-        let waves = blocks.div_ceil(target.cores * resident_blocks) as f64;
+        // A cluster must fit inside one group of multiprocessors, which strands a few.
+ let cores = if tiling.split() > 2 { target.cores * 10 / 11 } else { target.cores };
+ let per_core = blocks.div_ceil(cores) as f64;
+ let waves = blocks.div_ceil(cores * resident_blocks) as f64;
         let steps = self.depth.div_ceil(STEP).div_ceil(tiling.split()) as f64;
         let weights_ns = (self.cols * self.depth * self.dtype.bytes()) as f64 / target.bandwidth;
         let intake_ns = per_core * steps * tiling.stage_bytes() as f64 / CORE_BANDWIDTH;
@@ -27,21 +29,21 @@ impl Matmul<'_> {
             Engine::Stream { warps } => (warps, 16, 0.5),
             Engine::Mma { .. } => (1, rows, if rows * cols >= 128 * 128 { 0.9 } else { 0.6 }),
             // Narrow products wait on shared memory for their left factor.
-            Engine::Wgmma { .. } => (1, rows.next_multiple_of(64), cols as f64 / (cols as f64 + 24.0) * 1.1),
+            Engine::Wgmma { .. } | Engine::Persistent => (1, rows.next_multiple_of(64), cols as f64 / (cols as f64 + 24.0) * 1.1),
         };
         let flops = 2.0 * (padded_rows * cols * STEP) as f64 * steps * per_core;
         let compute_ns = flops / (efficiency * target.flops / target.cores as f64);
         let latency_ns = 0.6 * waves * (steps / (stages * lanes) as f64).ceil() * LATENCY_NS;
 
         // Blocks that share a multiprocessor hide each other's starts and epilogues.
-        let exposed = if resident_blocks > 1 {
+        let exposed = if tiling.engine == Engine::Persistent { 1.05 } else if resident_blocks > 1 {
             1.0 + 0.3 * (per_core - 1.0) / resident_blocks as f64
         } else {
             per_core
         };
-        let merge_ns = if tiling.split() > 1 { 500.0 } else { 0.0 };
+        let merge_ns = if tiling.split() > 1 { 800.0 } else { 0.0 };
         let ends_ns = match tiling.engine {
-            Engine::Stream { warps } => 10.0 * warps as f64,
+            Engine::Stream { warps } => 10.0 * warps as f64 + 100.0 * (steps / warps as f64).min(2.0 * stages as f64),
             _ => exposed * (1000.0 + merge_ns + (rows * cols) as f64 / EPILOGUE_RATE),
         };
 

@@ -7,14 +7,17 @@ pub mod tiling;
 use anyhow::{Result, ensure};
 use ingot_ir::fused::Section;
 use ingot_ir::launch::{Launch, TensorMap};
-use ingot_ir::{Bucket, DType, Function, Op, Value};
+use ingot_ir::{Bucket, DType, Function, Op, Target, Value};
 use itertools::Itertools;
 
 use self::columns::Columns;
-use self::tiling::{Engine, Tiling};
+use self::tiling::{Engine, STEP, Tiling};
 use crate::emit::{MOST_LANES, Purpose, Scope, row_function};
 use crate::program::{MainLoop, Program, Source};
 use crate::wgmma::{self, Form};
+
+/// How many of an epilogue's loads a thread has the registers to wait for.
+const LOADS_IN_FLIGHT: usize = 8;
 
 /// A fused kernel around a matmul, in one bucket.
 pub struct Matmul<'a> {
@@ -22,6 +25,7 @@ pub struct Matmul<'a> {
     input: Value,
     weight: Value,
     dtype: DType,
+    product: DType,
     sections: Vec<Section>,
     /// The most rows that the bucket allows.
     pub rows: usize,
@@ -40,7 +44,7 @@ impl<'a> Matmul<'a> {
         );
         let sections = Section::all(kernel.results.iter().copied(), &kernel.footprints(anchor));
         let (rows, cols, depth) = (bucket.rows(ty.rows), kernel[anchor].ty.cols, ty.cols);
-        Ok(Self { kernel, input, weight, dtype: ty.dtype, sections, rows, cols, depth })
+        Ok(Self { kernel, input, weight, dtype: ty.dtype, product: kernel[anchor].ty.dtype, sections, rows, cols, depth })
     }
 
     fn has_prologue(&self) -> bool {
@@ -65,11 +69,12 @@ impl<'a> Matmul<'a> {
         self.columns(tile_cols).iter().flatten().map(|columns| columns.run).fold(tile_cols, columns::gcd)
     }
 
-    pub(crate) fn source(&self, tiling: &Tiling) -> Source {
+    pub(crate) fn source(&self, tiling: &Tiling, target: &Target) -> Source {
         let mut program = Program::over_rows(self.kernel);
         program.line(String::new());
         program.line(format!("using Element = {};", self.dtype));
-        program.constant("K", self.depth);
+        program.line(format!("using Product = {};", self.product));
+ program.constant("K", self.depth);
         program.constant("TILES", self.column_tiles(tiling));
         program.constant("HAS_PROLOGUE", self.has_prologue());
         program.address("weight", self.weight);
@@ -79,7 +84,7 @@ impl<'a> Matmul<'a> {
             program.address("input", self.input);
         }
         self.add_epilogues(&mut program, tiling);
-        program.finish(self.main_loop(tiling))
+        program.finish(self.main_loop(tiling, target))
     }
 
     fn add_epilogues(&self, program: &mut Program, tiling: &Tiling) {
@@ -96,11 +101,10 @@ impl<'a> Matmul<'a> {
             let function = row_function(scope, Purpose::Store(results), footprint.width, most_lanes);
             program.line(String::new());
             program.line(format!(
-                "using Section{index} = Section<{index}, {}, {}, {}, {}, {}>;",
+                "using Section{index} = Section<{index}, {}, {}, {}, {}, {}, {}>;",
                 tiling.cols,
                 footprint.width,
-                function.lanes,
-                columns.half,
+                function.lanes, LOADS_IN_FLIGHT.checked_div(function.loads).map_or(1, |batch| batch.clamp(2, 6)), columns.half,
                 footprint.taps.iter().join(", ")
             ));
             program.method(
@@ -117,7 +121,7 @@ impl<'a> Matmul<'a> {
         program.template("class F", "void with_section(u32 tile, F visit)", dispatch);
     }
 
-    fn main_loop(&self, tiling: &Tiling) -> MainLoop {
+    fn main_loop(&self, tiling: &Tiling, target: &Target) -> MainLoop {
         let Tiling { rows, cols, stages, resident_blocks, .. } = *tiling;
         let mut launch = Launch {
             grid: [self.blocks(tiling), 1],
@@ -129,13 +133,12 @@ impl<'a> Matmul<'a> {
         let mut declarations = String::new();
         let (header, call) = match tiling.engine {
             Engine::Stream { warps } => {
-                ("matmul_stream.cuh", format!("stream_matmul<{rows}, {cols}, {warps}, {stages}>"))
+                ("matmul_stream.cuh", format!("stream_matmul<{rows}, {cols}, {warps}, {stages}, {}>", self.steps_ahead(tiling, warps, target)))
             }
             Engine::Mma { warp_rows, warp_cols } => {
                 ("matmul_mma.cuh", format!("mma_matmul<{rows}, {cols}, {warp_rows}, {warp_cols}, {stages}>"))
             }
-            Engine::Wgmma { split } => {
-                let run = self.run(cols);
+            Engine::Wgmma { .. } | Engine::Persistent => { let run = self.run(cols);
                 let map = |operand: Value, rows, box_rows| TensorMap {
                     operand: operand.index(),
                     rows: Some(rows),
@@ -143,11 +146,12 @@ impl<'a> Matmul<'a> {
                     box_rows,
                 };
                 launch.maps = vec![map(self.input, self.rows, rows), map(self.weight, self.cols, run)];
-                declarations = wgmma::declare("Product", Form::Shared, self.dtype, cols);
-                (
-                    "matmul_wgmma.cuh",
-                    format!("wgmma_matmul<{rows}, {cols}, {run}, {stages}, {split}, Product>"),
-                )
+                declarations = wgmma::declare("Multiply", Form::Shared, self.dtype, cols);
+                let shape = format!("{rows}, {cols}, {run}, {stages}");
+ if let Engine::Wgmma { split } = tiling.engine { ("matmul_wgmma.cuh", format!("wgmma_matmul<{shape}, {split}, Multiply>")) } else {
+ launch.grid[0] = target.cores;
+ 
+ ("matmul_persistent.cuh", format!("persistent_matmul<{shape}, Multiply>")) }
             }
         };
         MainLoop { header, call, declarations, resident_blocks, launch }
@@ -158,16 +162,18 @@ impl<'a> Matmul<'a> {
         let Tiling { rows, cols, stages, .. } = *tiling;
         let (sum_bytes, element_bytes) = (size_of::<f32>(), self.dtype.bytes());
         let ring = stages * tiling.stage_bytes();
-        let staged_tile = rows * (cols + 8) * sum_bytes;
+        let staged_tile = |element_bytes| rows * (cols + 8) * element_bytes;
+ // wgmma reads 64 rows from the last stage, however few it has.
+ let overrun = 64usize.saturating_sub(rows + cols) * STEP * element_bytes;
         match tiling.engine {
             Engine::Stream { warps } => {
                 let staged_input =
                     if self.has_prologue() { rows * (self.depth + 32) * element_bytes } else { 0 };
                 warps * rows * cols * sum_bytes + staged_input
             }
-            Engine::Mma { .. } => ring.max(staged_tile),
-            // wgmma reads 64 rows from the last stage, however few it has.
-            Engine::Wgmma { .. } => (ring + 64usize.saturating_sub(rows + cols) * 128).max(staged_tile),
+            Engine::Mma { .. } => ring.max(staged_tile(sum_bytes)),
+            Engine::Wgmma { .. } => (ring + overrun).max(staged_tile(sum_bytes)),
+ Engine::Persistent => ring + overrun.max(staged_tile(self.product.bytes())),
         }
     }
 }

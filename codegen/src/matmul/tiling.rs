@@ -14,6 +14,8 @@ pub const STEP: usize = 64;
 /// Static shared memory, its alignment, and what the driver keeps, for each block.
 const SHARED_OVERHEAD: usize = 3 * 1024;
 const REGISTERS: usize = 64 * 1024;
+/// Of main memory's bandwidth, enough to cover the gap between two kernels.
+const AHEAD_NS: f64 = 4000.0;
 const MOST_STAGES: usize = 12;
 /// How many loads of weights a streaming thread keeps in flight.
 const STREAM_LOADS: std::ops::RangeInclusive<usize> = 2..=16;
@@ -35,6 +37,7 @@ pub enum Engine {
     Stream { warps: usize },
     Mma { warp_rows: usize, warp_cols: usize },
     Wgmma { split: usize },
+    Persistent,
 }
 
 impl Tiling {
@@ -46,17 +49,22 @@ impl Tiling {
         }
     }
 
-    /// The threads that multiply and run the epilogue.
+    /// The threads that run the epilogue.
     pub fn workers(&self) -> usize {
         match self.engine {
             Engine::Stream { warps } => 32 * warps,
             Engine::Mma { warp_rows, warp_cols } => 32 * warp_rows * warp_cols,
             Engine::Wgmma { .. } => 128 * self.rows.div_ceil(64),
+ Engine::Persistent => self.threads() - 32 - 128 * self.rows.div_ceil(64).min(2),
         }
     }
 
     pub fn threads(&self) -> usize {
-        self.workers() + if matches!(self.engine, Engine::Wgmma { .. }) { 32 } else { 0 }
+        match self.engine {
+ Engine::Wgmma { .. } => self.workers() + 32,
+ Engine::Persistent => 12 * 32,
+ _ => self.workers(),
+}
     }
 
     pub fn stage_bytes(&self) -> usize {
@@ -68,10 +76,11 @@ impl Tiling {
         let sums = self.rows.max(16) * self.cols / self.workers();
         match self.engine {
             Engine::Stream { .. } => {
-                self.stages * (self.cols + 8 * self.rows.div_ceil(8)) + 3 * self.cols / 4 + 28
+                (self.stages * self.rows).next_multiple_of(8) + self.stages * self.cols + 3 * self.cols / 4 + 24
             }
             Engine::Mma { .. } => sums + 88,
             Engine::Wgmma { .. } => (self.cols / 2 + 28).max(80),
+ Engine::Persistent => (self.rows.div_ceil(128) * self.cols / 2 + 28).max(168),
         }
     }
 
@@ -105,12 +114,20 @@ impl Matmul<'_> {
             && self.shared_bytes(tiling) + SHARED_OVERHEAD <= target.shared_bytes + 1024
     }
 
+    /// How many more steps a streaming block asks L2 for while its predecessor runs.
+    pub(super) fn steps_ahead(&self, tiling: &Tiling, warps: usize, target: &Target) -> usize {
+        let blocks = self.blocks(tiling).min(target.cores * tiling.resident_blocks);
+        let step_bytes = blocks * warps * tiling.cols * STEP * self.dtype.bytes();
+        let ns = std::env::var("AHEAD").map_or(AHEAD_NS, |a| a.parse().unwrap()); // EXPERIMENT
+        ((ns * target.bandwidth) as usize / step_bytes).min(self.steps().div_ceil(warps)).saturating_sub(tiling.stages)
+    }
+
     fn steps(&self) -> usize {
         self.depth.div_ceil(STEP)
     }
 
     fn stream_tilings(&self) -> impl Iterator<Item = Tiling> {
-        let shapes = iproduct!([8, 16, 32, 64], [2, 4, 8, 16], [1, 2, 3, 4, 6, 8]);
+        let shapes = iproduct!([8, 16, 32, 64], [4, 8, 16], [1, 2, 3, 4]);
         shapes.filter(|&(cols, warps, stages)| stages <= self.steps().div_ceil(warps) && STREAM_LOADS.contains(&(stages * cols / 4))).map(
             |(cols, warps, stages)| {
                 let (engine, rows) = (Engine::Stream { warps }, self.rows.next_power_of_two());
@@ -147,7 +164,9 @@ impl Matmul<'_> {
         let tiling = |(rows, cols, split, resident_blocks)| {
             self.with_most_stages(Engine::Wgmma { split }, rows, cols, resident_blocks, target)
         };
-        iproduct!(heights, widths, splits, [1, 2, 3]).filter_map(tiling).collect()
+        let persistent = iproduct!(heights.clone().filter(|&rows| rows != 192), widths.clone())
+ .filter_map(|(rows, cols)| self.with_most_stages(Engine::Persistent, rows, cols, 1, target));
+ iproduct!(heights, widths, splits, [1, 2, 3]).filter_map(tiling).chain(persistent).collect()
     }
 
     /// Gives the ring all of a block's share of shared memory, if that is enough to keep it busy.
@@ -161,9 +180,8 @@ impl Matmul<'_> {
     ) -> Option<Tiling> {
         let budget = (target.shared_bytes + 1024) / resident_blocks - SHARED_OVERHEAD;
         let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks };
-        let useful = self.steps().div_ceil(tiling.split()).clamp(3, MOST_STAGES);
-        let tiling = Tiling { stages: (budget / tiling.stage_bytes()).min(useful), ..tiling };
-        (tiling.stages >= 3 && self.shared_bytes(&tiling) <= budget).then_some(tiling)
+        let useful = if engine == Engine::Persistent { MOST_STAGES } else { self.steps().div_ceil(tiling.split()).clamp(3, MOST_STAGES) };
+        (3..=useful).rev().map(|stages| Tiling { stages, ..tiling }).find(|tiling| self.shared_bytes(tiling) <= budget)
     }
 }
 
@@ -173,6 +191,7 @@ impl Display for Tiling {
             Engine::Stream { warps } => write!(f, "stream warps={warps}")?,
             Engine::Mma { warp_rows, warp_cols } => write!(f, "mma warps={warp_rows}x{warp_cols}")?,
             Engine::Wgmma { split } => write!(f, "wgmma split={split}")?,
+ Engine::Persistent => write!(f, "persistent")?,
         }
         write!(
             f,

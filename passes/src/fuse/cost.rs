@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ingot_ir::fused::Section;
+use ingot_ir::fused::{MAX_PROLOGUE_ROWS, Section};
 use ingot_ir::{Bucket, Function, Op, Phase, Target, Value};
 
 use super::epilogue::Anchored;
@@ -16,6 +16,9 @@ const STAGE_NS: f64 = 300.0;
 /// The rows and columns of the product that a typical block computes.
 const TILE_ROWS: usize = 128;
 const TILE_COLS: std::ops::RangeInclusive<usize> = 16..=128;
+
+/// How many blocks of a cluster typically share out one tile's depth.
+const DEPTH_SPLIT: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Costs<'a> {
@@ -47,7 +50,8 @@ impl Costs<'_> {
         let cols: usize = footprints().map(|footprint| footprint.taps.len() * footprint.width).sum();
         let span = footprints().map(|footprint| footprint.span()).max().unwrap_or(1);
 
-        let most_blocks = cols.div_ceil(span) * rows.div_ceil(TILE_ROWS / 2);
+        let shares_depth = target.overlaps_launches() && rows > MAX_PROLOGUE_ROWS;
+ let most_blocks = cols.div_ceil(span) * rows.div_ceil(TILE_ROWS / 2) * if shares_depth { DEPTH_SPLIT } else { 1 };
         let busy_share = (most_blocks as f64 / target.cores as f64).min(1.0);
         let main_loop_ns = (bytes / target.bandwidth).max(2.0 * (rows * cols * depth) as f64 / target.flops);
 
@@ -64,7 +68,10 @@ impl Costs<'_> {
         let first_block_ns =
             repeated / rows.div_ceil(TILE_ROWS) as f64 / (target.cache_bandwidth / target.cores as f64);
         // Statistics that only the epilogue needs are gathered while the main loop runs.
-        let stages_ns = if has_prologue { stages * STAGE_NS } else { 0.0 };
+        let stages = if has_prologue { stages } else { 0.0 };
+ // Each thread walks its own groups of any smaller reduction, a few columns a trip.
+ let trips = beside.iter().map(|&value| match self.function[value].op { Op::Reduce { group, .. } if self.function[value].ty.cols > 1 => group.div_ceil(8), _ => 0 });
+ let stages_ns = (stages + trips.sum::<usize>() as f64) * STAGE_NS;
 
         (main_loop_ns / busy_share).max(traffic_ns) + first_block_ns + stages_ns
     }

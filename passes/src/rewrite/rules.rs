@@ -28,7 +28,7 @@ pub fn all() -> Vec<Rewrite<Term, Types>> {
         // The unscaled row could overflow f16, but bf16 has the range of f32.
         rewrite!("defer-row-scale";
             "(linear ?out (mul ?in (mul ?scaled ?x ?scale) ?gain) ?weight)"
-            => "(mul ?out (linear f32 (mul ?in ?x ?gain) ?weight) ?scale)"
+            => "(mul ?out (linear ?out (mul ?in ?x ?gain) ?weight) ?scale)"
             if holds("?scale", |scale| scale.cols == 1)
             if holds("?x", |x| x.is_activation() && x.cols > 1)
             if holds("?in", |element| element.dtype != DType::F16)),

@@ -1,0 +1,77 @@
+// The pipeline of Hopper's matmuls: one thread drives the copy engine, and warpgroups multiply.
+#pragma once
+#include "epilogue.cuh"
+#include "hopper.cuh"
+
+// A stage is 64 of the depth for ROWS inputs and COLS weights. The ring lies at the start of dynamic shared
+// memory, and `index` counts stages since the kernel began. The weights' map has boxes of RUN rows.
+template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing {
+  static constexpr int STEP = 64, ROW_BYTES = 2 * STEP, INPUT_BYTES = ROWS * ROW_BYTES, STAGE_BYTES = (ROWS + COLS) * ROW_BYTES;
+  static constexpr int BYTES = STAGES * STAGE_BYTES;
+  // Each warpgroup multiplies this many slabs of 64 rows. If ROWS is under 64, wgmma reads on into the
+  // weights, and the rows that it makes of them are dropped.
+  static constexpr int SLABS = ceil_div(ROWS, 64 * GROUPS);
+  using Sums = float[SLABS][COLS / 2];
+  Barrier full[STAGES], empty[STAGES];
+
+  static INLINE u32 stage(u32 index) { return shared_address(dynamic_shared) + index % STAGES * STAGE_BYTES; }
+
+  INLINE void init(const TensorMap& input, const TensorMap& weight) {
+    prefetch_map(weight);
+    prefetch_map(input);
+    for (int i = 0; i < STAGES; ++i) full[i].init(1), empty[i].init(GROUPS);
+    fence_async();
+  }
+
+  // Copies `steps` stages of one tile, from `first_step` of the depth on. For the kernel's first tile, it
+  // fills the ring with weights before it waits for the inputs to exist.
+  template <class Program>
+  INLINE void feed(const Step& step, const Program& program, const TensorMap& input, const TensorMap& weight,
+                   TilePosition position, u32 index, int first_step, int steps) {
+    int weight_rows[COLS / RUN];
+    program.with_section(position.column_tile, [&](auto section) {
+      UNROLL for (int run = 0; run < COLS / RUN; ++run) weight_rows[run] = section.weight_row(run * RUN);
+    });
+    const u64 policy = program.rows(step) > ROWS ? KEEP_IN_L2 : READ_ONCE;
+    const auto copy_weights = [&](int i) {
+      Barrier& landed = full[(index + i) % STAGES];
+      if (index + i >= STAGES) empty[(index + i) % STAGES].await_phase((index + i) / STAGES - 1);
+      landed.arrive_expecting(STAGE_BYTES);
+      UNROLL for (int run = 0; run < COLS / RUN; ++run)
+        copy_box(stage(index + i) + INPUT_BYTES + run * RUN * ROW_BYTES, weight, weight_rows[run], (first_step + i) * STEP, landed, policy);
+    };
+    const int early = index == 0 ? least(STAGES, steps) : 0;
+    ROLLED for (int i = 0; i < early; ++i) copy_weights(i);
+    if (index == 0) await_predecessor(step);
+    ROLLED for (int i = 0; i < steps; ++i) {
+      if (i >= early) copy_weights(i);
+      copy_box(stage(index + i), input, position.row_tile * ROWS, (first_step + i) * STEP, full[(index + i) % STAGES]);
+    }
+  }
+
+  // Wgmma::run is the instruction for 64 × COLS.
+  template <class Wgmma> INLINE void multiply(Sums& sums, int group, u32 index, int steps) {
+    const auto release = [&](u32 index) { if (threadIdx.x % 128 == 0) empty[index % STAGES].arrive(); };
+    ROLLED for (int i = 0; i < steps; ++i, ++index) {
+      const u64 inputs = describe(stage(index) + group * SLABS * 64 * ROW_BYTES), weights = describe(stage(index) + INPUT_BYTES);
+      full[index % STAGES].await_phase(index / STAGES);
+      UNROLL for (auto& slab : sums) pin(slab);
+      wgmma_begin();
+      UNROLL for (int k = 0; k < STEP / 16; ++k)
+        UNROLL for (int slab = 0; slab < SLABS; ++slab)
+          Wgmma::run(sums[slab], inputs + slab * (64 * ROW_BYTES / 16) + 2 * k, weights + 2 * k, i > 0 || k > 0);
+      wgmma_commit();
+      wgmma_await<1>();
+      if (i > 0) release(index - 1);
+    }
+    wgmma_await<0>();
+    UNROLL for (auto& slab : sums) pin(slab);
+    release(index - 1);
+  }
+
+  template <class Tile> static INLINE void write(const Sums& sums, int group, const Tile& tile) {
+    UNROLL for (int slab = 0; slab < SLABS; ++slab)
+      UNROLL for (int n = 0; n < COLS / 8; ++n)
+        tile.template write<ROWS>((group * SLABS + slab) * 64 + warp_id() % 4 * 16, 8 * n, sums[slab] + 4 * n);
+  }
+};
