@@ -1,13 +1,14 @@
 //! The engine's thread. It launches each step before it waits for the one before, so the device never idles.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tokio::sync::{OwnedSemaphorePermit, mpsc as updates};
 
 use super::masks::Masks;
@@ -19,12 +20,7 @@ use crate::step::Executor;
 pub enum Command {
     Submit(Vec<(Box<Sequence>, Client)>),
     Cancel(SequenceId),
-    Allow {
-        id: SequenceId,
-        guide: Box<dyn Guide>,
-        mask: Result<Vec<u32>>,
-    },
-    /// Wakes the thread to see that it has been stopped.
+    Allow { id: SequenceId, guide: Box<dyn Guide>, mask: Result<Vec<u32>> },
     Stop,
 }
 
@@ -69,15 +65,15 @@ impl Worker {
 
     pub fn run(mut self) {
         let failure = match panic::catch_unwind(AssertUnwindSafe(|| self.serve())) {
-            Ok(Ok(())) => return,
             Ok(Err(error)) => format!("the engine failed: {error:#}"),
             Err(_) => "the engine panicked".to_owned(),
         };
+        // Whoever asked for a stop has already given the reason, and that one stays.
         self.status.stopped.set(failure).ok();
     }
 
-    fn serve(&mut self) -> Result<()> {
-        while !self.status.stopped.initialized() {
+    fn serve(&mut self) -> Result<Infallible> {
+        loop {
             while let Some(command) = self.pending_command() {
                 self.obey(command)?;
             }
@@ -93,7 +89,6 @@ impl Worker {
                 }
             }
         }
-        Ok(())
     }
 
     fn pending_command(&self) -> Option<Command> {
@@ -130,7 +125,7 @@ impl Worker {
                     }
                 }
             }
-            Command::Stop => {}
+            Command::Stop => bail!("it was stopped"),
         }
         Ok(())
     }

@@ -112,6 +112,14 @@ async fn a_device_fault_or_a_panic_fails_every_request() {
 }
 
 #[tokio::test]
+async fn an_engine_can_be_dropped_the_moment_that_it_falls_idle() {
+    for _ in 0..500 {
+        let (engine, _) = start(|| Ok(()));
+        assert_eq!(read(engine.submit(vec![request(0..4, 1)]).unwrap()).await.0.len(), 1);
+    }
+}
+
+#[tokio::test]
 async fn a_hung_device_stops_the_engine() {
     let (_never, gate) = mpsc::channel::<()>();
     let (engine, _) = start(move || Ok(gate.recv()?));
