@@ -52,7 +52,7 @@ pub fn load(options: &ModelOptions) -> Result<Loaded> {
         })?,
     };
     weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;
-    let launch = LaunchOptions { graphs: !options.enforce_eager, ..LaunchOptions::default() };
+    let launch = LaunchOptions { graphs: !options.enforce_eager, overlap: !options.no_dependent_launch };
     let executor = timed("loaded the model", || start_executor(gpu, artifact, weights, pool, launch))?;
     Ok(Loaded { executor, folder, name: flags.model.clone() })
 }
@@ -69,7 +69,7 @@ fn pool_options(options: &ModelOptions, config: &Config) -> Result<PoolOptions> 
         gpu_memory_utilization > 0.0 && gpu_memory_utilization <= 1.0,
         "--gpu-memory-utilization is {gpu_memory_utilization}, but must be above 0 and at most 1"
     );
-    Ok(PoolOptions { context, bytes, gpu_memory_utilization, poison: false })
+    Ok(PoolOptions { context, bytes, gpu_memory_utilization, poison: options.poison_memory })
 }
 
 /// Weights of the right shapes can still belong to another function, as when only the RoPE base differs.

@@ -59,6 +59,12 @@ pub struct ModelOptions {
     /// Launch kernels one by one, without CUDA graphs
     #[arg(long)]
     pub enforce_eager: bool,
+    /// Start each kernel only after the one before it has ended. Results are the same, only slower
+    #[arg(long)]
+    pub no_dependent_launch: bool,
+    /// Fill the KV cache and activations with NaN at start, so that a read of unwritten memory shows
+    #[arg(long)]
+    pub poison_memory: bool,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,6 +120,8 @@ impl Default for ModelOptions {
             gpu_memory_utilization: GPU_MEMORY_UTILIZATION,
             kv_cache_memory_bytes: None,
             enforce_eager: false,
+            no_dependent_launch: false,
+            poison_memory: false,
         }
     }
 }

@@ -46,7 +46,15 @@ pub fn compile_source(source: &str, sm: u32, nvrtc: &Nvrtc) -> Result<Compiled> 
     let architecture = format!("--gpu-architecture=sm_{sm}{}", if sm == 90 { "a" } else { "" });
     let options = [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
     let t = std::time::Instant::now(); // EXPERIMENT
-    let r = nvrtc.compile(source, ingot_kernels::HEADERS, &options.map(String::from).into_iter().chain(std::env::var("DEFS").unwrap_or_default().split_whitespace().map(|d| format!("-D{d}"))).collect_vec()); // EXPERIMENT
+    let r = nvrtc.compile(
+        source,
+        ingot_kernels::HEADERS,
+        &options
+            .map(String::from)
+            .into_iter()
+            .chain(std::env::var("DEFS").unwrap_or_default().split_whitespace().map(|d| format!("-D{d}")))
+            .collect_vec(),
+    ); // EXPERIMENT
     if let Ok(dir) = std::env::var("DUMP") {
         let name = source
             .lines()

@@ -29,6 +29,8 @@ pub struct Attention<'a> {
     dtype: DType,
     head: usize,
     scale: f32,
+    /// Zero if there is none.
+    window: u32,
     query_heads: usize,
     kv_heads: usize,
     bucket: Bucket,
@@ -38,7 +40,9 @@ pub struct Attention<'a> {
 impl<'a> Attention<'a> {
     pub fn new(kernel: &'a Function, anchor: Value, bucket: Bucket, target: &'a Target) -> Result<Self> {
         let node = &kernel[anchor];
-        let Op::Attention { head, scale } = node.op else { unreachable!("the anchor is not attention") };
+        let Op::Attention { head, scale, window } = node.op else {
+            unreachable!("the anchor is not attention")
+        };
         let [queries, keys] = [0, 1].map(|index| kernel[node.operands[index]].ty);
         ensure!(HEAD_SIZES.contains(&head), "attention on a GPU needs a head size of 64 or 128, not {head}");
         ensure!(node.ty.dtype == queries.dtype, "attention on a GPU must return its queries' type");
@@ -54,6 +58,7 @@ impl<'a> Attention<'a> {
             dtype: queries.dtype,
             head,
             scale: scale.get(),
+            window: window.map_or(0, |window| window.get().min(i32::MAX as u32)),
             query_heads,
             kv_heads,
             bucket,
@@ -97,17 +102,17 @@ impl<'a> Attention<'a> {
 
     fn decode(&self) -> Source {
         let warps = self.decode_warps();
- let outputs = (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head;
- let mut program = self.program(outputs.div_ceil(32 * warps).next_power_of_two().min(MOST_LANES / 2));
+        let outputs = (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head;
+        let mut program = self.program(outputs.div_ceil(32 * warps).next_power_of_two().min(MOST_LANES / 2));
         for (name, &operand) in ["query", "key", "value"].iter().zip(&self.kernel[self.anchor].operands) {
             program.row_function(name, Purpose::Return(operand), self.head, MOST_LANES / 2);
         }
- // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
+        // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
         let ahead = if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
         // A mixed step may have few decodes or none, so its blocks loop rather than stand idle.
         let loops = self.bucket.phase == Phase::Mixed;
- let items = self.work().decode_items + if loops { 0 } else { self.bucket.outputs };
+        let items = self.work().decode_items + if loops { 0 } else { self.bucket.outputs };
         program.finish(MainLoop {
             header: "attention_decode.cuh",
             call: format!("decode_attention<{warps}, {ahead}, {loops}>"),
@@ -169,6 +174,7 @@ impl<'a> Attention<'a> {
         program.constant("HEAD", self.head);
         program.constant("QUERY_HEADS", self.query_heads);
         program.constant("KV_HEADS", self.kv_heads);
+        program.constant("WINDOW", self.window);
         program.constant("SCALE", literal(self.scale));
         for (name, &cache) in ["keys", "values"].iter().zip(&self.kernel[self.anchor].operands[1..]) {
             // An append in this kernel updates its operand in place.

@@ -59,7 +59,9 @@ pub fn row_function(scope: Scope, purpose: Purpose, width: usize, most_lanes: us
         return row_function(scope, purpose, width, most_lanes / 2);
     }
     let closure = ["return [=](const auto& inputs) {".to_owned()].into_iter().chain(indented(emitter.steps));
-    RowFunction { lanes: most_lanes, loads: emitter.loads.len(),
+    RowFunction {
+        lanes: most_lanes,
+        loads: emitter.loads.len(),
         body: emitter.loads.into_iter().chain(closure).chain(["};".into()]).collect(),
     }
 }

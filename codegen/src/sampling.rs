@@ -28,8 +28,16 @@ impl Sampling {
             "#include \"sampling.cuh\"\n".to_owned(),
             entry("resolve", THREADS, "resolve_tokens(step)".into()),
             entry("edit", THREADS, format!("edit_logits<{vocabulary}>(step, logits)")),
-            entry("scan", THREADS, format!("scan_logits<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)")),
-            entry("pick", PICK_THREADS, format!("pick_tokens<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)")),
+            entry(
+                "scan",
+                THREADS,
+                format!("scan_logits<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)"),
+            ),
+            entry(
+                "pick",
+                PICK_THREADS,
+                format!("pick_tokens<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)"),
+            ),
         ];
         Self { text: text.concat(), scan_blocks }
     }

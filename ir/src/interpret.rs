@@ -90,10 +90,11 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
                 }
                 Matrix::new()
             }
-            &Op::Attention { head, scale } => map_rows(&|row, q| {
+            &Op::Attention { head, scale, window } => map_rows(&|row, q| {
                 let [keys, values] =
                     [1, 2].map(|side| self.history(&self.main[node.operands[side]], tokens[row]));
-                attend(q, &keys, &values, head, scale.get())
+                let first = window.map_or(0, |window| keys.len().saturating_sub(window.get() as usize));
+                attend(q, &keys[first..], &values[first..], head, scale.get())
             }),
             Op::Call(_) | Op::Result(_) => unreachable!("calls are inlined"),
         }

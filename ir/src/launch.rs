@@ -31,8 +31,12 @@ pub struct ScheduleCode {
 
 impl ScheduleCode {
     /// A step's launches in order, each with the call that it is part of, if any.
-    pub fn launches<'a>(&'a self, schedule: &'a Schedule) -> impl Iterator<Item = (&'a Launch, Option<&'a Call>)> {
-        let of_call = |call: &'a Call| self.kernels[&call.kernel].iter().map(move |launch| (launch, Some(call)));
+    pub fn launches<'a>(
+        &'a self,
+        schedule: &'a Schedule,
+    ) -> impl Iterator<Item = (&'a Launch, Option<&'a Call>)> {
+        let of_call =
+            |call: &'a Call| self.kernels[&call.kernel].iter().map(move |launch| (launch, Some(call)));
         let sampling = self.sampling.iter().map(|launch| (launch, None));
         [(&self.preamble, None)].into_iter().chain(schedule.calls.iter().flat_map(of_call)).chain(sampling)
     }

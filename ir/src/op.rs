@@ -1,5 +1,7 @@
 //! The operations, and the arithmetic of the scalar ones.
 
+use std::num::NonZero;
+
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString};
 
@@ -47,10 +49,11 @@ pub enum Op {
         head: usize,
     },
     /// `attention q, keys, values` is causal attention of each token over its own sequence. Neighbouring
-    /// query heads share a cached head.
+    /// query heads share a cached head. With a window, a token sees only that many keys, its own included.
     Attention {
         head: usize,
         scale: Scalar,
+        window: Option<NonZero<u32>>,
     },
     /// The first result of the module's function with this index.
     Call(usize),

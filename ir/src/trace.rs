@@ -16,6 +16,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::num::NonZero;
 use std::ops;
 
 use anyhow::Result;
@@ -191,6 +192,18 @@ impl<'t> Tensor<'t> {
 
     /// Appends `keys` and `values` to caches of their own, and attends to those with these queries.
     pub fn attend(self, keys: Self, values: Self, head: usize, scale: f32) -> Self {
+        self.attend_within(None, keys, values, head, scale)
+    }
+
+    /// [`Self::attend`] to only the last `window` tokens, the current one included.
+    pub fn attend_within(
+        self,
+        window: Option<NonZero<u32>>,
+        keys: Self,
+        values: Self,
+        head: usize,
+        scale: f32,
+    ) -> Self {
         let tracer = self.tracer;
         let [keys, values] = [keys, values].map(|rows| {
             let index = tracer.trace.borrow().caches;
@@ -198,7 +211,7 @@ impl<'t> Tensor<'t> {
             let cache = tracer.leaf(Op::Cache(index), Type { rows: Rows::Cached, ..rows.ty });
             tracer.apply(Op::Append { head }, [cache, rows], rows.ty.dtype)
         });
-        tracer.apply(Op::Attention { head, scale: scale.into() }, [self, keys, values], self.ty.dtype)
+        tracer.apply(Op::Attention { head, scale: scale.into(), window }, [self, keys, values], self.ty.dtype)
     }
 
     fn with_constant(self, op: Binary, constant: f32) -> Self {

@@ -2,6 +2,9 @@
 #pragma once
 #include "rows.cuh"
 
+// The peak score before any key is seen. It is finite, so that a tile with no visible key gives no NaN.
+constexpr float NO_PEAK = -1e30f;
+
 // The inputs of attention's generated epilogue, which is pointwise.
 template <int LANES> struct Attended { Vec<LANES> value; };
 
@@ -16,6 +19,9 @@ template <class Program> struct AttentionShape {
   static constexpr int GROUP = Program::QUERY_HEADS / Program::KV_HEADS;
   // Softmax runs in base 2.
   static constexpr float SCALE = Program::SCALE * LOG2_E;
+
+  // The first key that the token at this position sees.
+  static INLINE int first_seen(int position) { return Program::WINDOW > 0 ? most(position + 1 - Program::WINDOW, 0) : 0; }
 
   // A token's row in a cache seen as a matrix of HEAD columns.
   static INLINE u32 cache_row(const int* pages, u32 token, int kv_head) {

@@ -21,7 +21,7 @@ template <int LANES> struct Merged {
 // Merges `count` partials that lie `stride` apart, always in the same order.
 template <int LANES, int HEAD> INLINE Merged<LANES> merge(const Partial<HEAD>* partials, int count, int stride, int col) {
   constexpr int BATCH = 8;
-  Merged<LANES> merged{{}, -INFINITE, 0.0f};
+  Merged<LANES> merged{{}, NO_PEAK, 0.0f};
   for (int first = 0; first < count; first += BATCH) {
     Merged<LANES> batch[BATCH];
     float peak = merged.peak;
@@ -49,7 +49,7 @@ template <class T, int HEAD> struct SlabWalker {
   const int g = lane_id() / 4, t = lane_id() % 4;
   uint4 queries[HEAD / 32], keys[2][HEAD / 32], values[4][HEAD / 64];
   float weighted[HEAD / 16][4] = {};
-  float peak = -INFINITE, mass = 0.0f;
+  float peak = NO_PEAK, mass = 0.0f;
 
   // `read(token, col, held)` gives eight columns of one of the slab's tokens.
   template <class Read> INLINE void set_keys(Read read) {
@@ -65,7 +65,8 @@ template <class T, int HEAD> struct SlabWalker {
   // The token of a lane's score `i`, and of its values `i`.
   INLINE int token_of(int i) const { return 2 * t + i % 2 + i / 2 * 8; }
 
-  INLINE Vec<4> score(float scale, int tokens) const {
+  // Only the slab's tokens from `begin` to `end` count.
+  INLINE Vec<4> score(float scale, int begin, int end) const {
     // There are only eight queries, so the fragment's lower rows hold the second half of each one's columns.
     float upper[2][4] = {}, lower[2][4] = {};
     UNROLL for (int c = 0; c < HEAD / 32; ++c)
@@ -74,7 +75,7 @@ template <class T, int HEAD> struct SlabWalker {
         mma<T>(upper[i], both, keys[i][c].x, keys[i][c].y);
         mma<T>(lower[i], both, keys[i][c].z, keys[i][c].w);
       }
-    return tabulate<4>([&](int i) { return token_of(i) < tokens ? (upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]) * scale : -INFINITE; });
+    return tabulate<4>([&](int i) { return begin <= token_of(i) && token_of(i) < end ? (upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]) * scale : -INFINITE; });
   }
 
   INLINE void accumulate(Vec<4> scores) {
@@ -139,7 +140,8 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
     return [=](int i, int col, uint4) { return load_streaming(slab + i * HEAD + col, token + i < stored_end); };
   };
   SlabWalker<T, HEAD> walker;
-  int token = item.begin + SLAB * warp_id();
+  const int first_seen = Shape::first_seen(newest);
+  int token = most(item.begin, first_seen / SLAB * SLAB) + SLAB * warp_id();
   const u32 first = locate(token);
   u32 next = locate(token + STRIDE);
   walker.set_keys(stored(program.keys(), first, token));
@@ -168,7 +170,7 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
       walker.set_keys([&](int i, int col, uint4 held) { return token + i == newest ? sixteen_bytes(newest_key + col) : held; });
       walker.set_values([&](int i, int col, uint4 held) { return token + i == newest ? sixteen_bytes(newest_value + col) : held; });
     }
-    const Vec<4> scores = walker.score(Shape::SCALE, item.end - token);
+    const Vec<4> scores = walker.score(Shape::SCALE, Program::WINDOW > 0 ? first_seen - token : 0, item.end - token);
     const bool goes_on = token + STRIDE < item.end;
     if (goes_on) walker.set_keys(stored(program.keys(), next, token + STRIDE));
     walker.accumulate(scores);

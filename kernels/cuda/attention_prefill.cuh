@@ -19,6 +19,8 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
   INLINE int count() const { return item.tokens * GROUP; }
   // How many cached tokens the last row sees.
   INLINE int length() const { return item.position + item.tokens; }
+  // The first tile of KEYS keys that any row sees.
+  template <int KEYS> INLINE int first_tile() const { return Shape::first_seen(item.position) / KEYS; }
   INLINE int token_row(u32 row) const { return item.row + row / GROUP; }
   INLINE int column(u32 row) const { return (kv_head * GROUP + row % GROUP) * HEAD; }
 
@@ -56,22 +58,24 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
 template <class Program, int KEYS> struct RunningSoftmax {
   using Shape = AttentionShape<Program>;
   static_assert(Shape::SCALE > 0);
-  float peak[2] = {-INFINITE, -INFINITE}, mass[2] = {};
+  float peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
   // What the output so far must be multiplied by before the latest tile is added to it.
   float kept[2];
 
-  // Hides the keys that come after each row's own token. `first_row` is the warp's.
+  // Hides the keys after each row's own token, and before its window. `first_row` is the warp's.
   static INLINE void mask(float (&scores)[KEYS / 2], const PrefillItem& item, u32 first_row, int first_key) {
-    if (first_key + KEYS <= item.position + 1) return;
+    if (first_key + KEYS <= item.position + 1 && first_key >= Shape::first_seen(item.position + item.tokens - 1)) return;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int token = least((first_row + lane_id() / 4 + 8 * lower) / Shape::GROUP, item.tokens - 1);
       const int last_seen = item.position + token - first_key - lane_id() % 4 * 2;
-      UNROLL for (int i = 0; i < KEYS / 4; ++i)
-        if (i / 2 * 8 + i % 2 > last_seen) scores[i / 2 * 4 + 2 * lower + i % 2] = -INFINITE;
+      UNROLL for (int i = 0; i < KEYS / 4; ++i) {
+        const int key = i / 2 * 8 + i % 2;
+        if (key > last_seen || (Program::WINDOW > 0 && last_seen - key >= Program::WINDOW)) scores[i / 2 * 4 + 2 * lower + i % 2] = -INFINITE;
+      }
     }
   }
 
-  // Turns scores into unnormalised probabilities. Every row must have seen a key by the end of this tile.
+  // Turns scores into unnormalised probabilities. 
   INLINE void update(float (&scores)[KEYS / 2]) {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };

@@ -27,17 +27,18 @@ template <int WARPS, class Program> INLINE void attend_rows(const Step& step, co
   };
 
   rows.copy_queries(program, first_row, own);
-  copy_page(0);
+  const int first_page = rows.template first_tile<PAGE_TOKENS>();
+  copy_page(first_page);
 
   Softmax softmax;
   uint4 queries[HEAD / 16];
   float weighted[HEAD / 2] = {};
-  for (int page = 0; page < pages; ++page) {
+  for (int page = first_page; page < pages; ++page) {
     await_copies<0>();
     __syncthreads();
     if (page + 1 < pages) copy_page(page + 1);
     if (first_row >= rows.count()) continue;
-    if (page == 0) {
+    if (page == first_page) {
       UNROLL for (int k = 0; k < HEAD / 16; ++k) queries[k] = load_matrices(shared_address(own(lane % 16, 2 * k + lane / 16)));
     }
 

@@ -30,7 +30,7 @@ template <int KEYS, int HEAD, int STAGES> struct TileRing {
   // `page_rows` are the first rows, in the map, of the tile's pages.
   INLINE void fill(u32 ring, u32 tile, int unit, const TensorMap& map, const int (&page_rows)[KEYS / PAGE_TOKENS]) {
     announce(tile, unit, TILE_BYTES);
-    UNROLL for (int page = 0; page < KEYS / PAGE_TOKENS; ++page)
+    UNROLL for (int page = rows.template first_tile<KEYS>() * (KEYS / PAGE_TOKENS); page < KEYS / PAGE_TOKENS; ++page)
       UNROLL for (int box = 0; box < HEAD / 64; ++box)
         copy_box(ring + offset(tile) + box * BOX_BYTES + page * PAGE_TOKENS * 128, map, page_rows[page], 64 * box, full[tile % STAGES]);
   }
@@ -70,7 +70,9 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
   // Runs one warpgroup's rows over the ring's tiles from `first` on, and returns the next unit's first tile.
   INLINE u32 attend(const Step& step, const Program& program, const PrefillRows<Program> rows, int group, u32 first) {
     const int first_row = 16 * warp_id();
-    const u32 last = first + (rows.length() - 1) / KEYS, key_ring = shared_address(dynamic_shared), value_ring = key_ring + Ring::BYTES;
+    // The number that the ring would have given the context's first tile.
+    const u32 origin = first - rows.template first_tile<KEYS>(), last = origin + (rows.length() - 1) / KEYS;
+    const u32 key_ring = shared_address(dynamic_shared), value_ring = key_ring + Ring::BYTES;
     char* const group_queries = dynamic_shared + 2 * Ring::BYTES + group * (HEAD / 64 * QUERY_BOX_BYTES);
     const auto own = [&](int row, int chunk) {
       return reinterpret_cast<T*>(group_queries + chunk / 8 * QUERY_BOX_BYTES + swizzled<128>(first_row % 64 + row, chunk % 8));
@@ -101,7 +103,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     const auto finish_scores = [&](u32 tile) {
       pin(scores);
       keys.release(tile);
-      Softmax::mask(scores, rows.item, first_row, (tile - first) * KEYS);
+      Softmax::mask(scores, rows.item, first_row, (tile - origin) * KEYS);
       softmax.update(scores);
     };
     const auto finish_weighing = [&](u32 tile) {
@@ -134,7 +136,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     // Rows past the end may hold anything, and a zero probability does not cancel a NaN. Every warpgroup
     // clears them, since it may be the first to read them.
     values.await(last);
-    for (int i = (rows.length() - (last - first) * KEYS) * 8 + threadIdx.x % 128; i < KEYS * 8; i += 128)
+    for (int i = (rows.length() - (last - origin) * KEYS) * 8 + threadIdx.x % 128; i < KEYS * 8; i += 128)
       UNROLL for (int box = 0; box < HEAD / 64; ++box)
         reinterpret_cast<uint4*>(dynamic_shared + Ring::BYTES + Ring::offset(last) + box * Ring::BOX_BYTES)[i] = {};
     sync_group();

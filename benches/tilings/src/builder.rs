@@ -29,7 +29,11 @@ pub struct Builder {
 
 impl Builder {
     pub fn new(target: Target) -> Result<Self> {
-        Ok(Self { target, nvrtc: Nvrtc::find(&ingot_runtime::artifact::cache_dir())?, cubins: HashMap::new() })
+        Ok(Self {
+            target,
+            nvrtc: Nvrtc::find(&ingot_runtime::artifact::cache_dir())?,
+            cubins: HashMap::new(),
+        })
     }
 
     /// The matmuls of a plan with one schedule.
@@ -38,7 +42,13 @@ impl Builder {
         generate(plan, &self.target, &|matmul, tilings| {
             let kernel = index_of(plan, matmul);
             let calls = plan.schedules[0].calls.iter().filter(|call| call.kernel == kernel).count();
-            found.borrow_mut().push(Candidates { kernel, calls, cols: matmul.cols, depth: matmul.depth, tilings: tilings.to_vec() });
+            found.borrow_mut().push(Candidates {
+                kernel,
+                calls,
+                cols: matmul.cols,
+                depth: matmul.depth,
+                tilings: tilings.to_vec(),
+            });
             tilings[0]
         })?;
         Ok(found.into_inner())
@@ -46,7 +56,9 @@ impl Builder {
 
     pub fn build(&mut self, plan: &Plan, variants: &[Choices]) -> Result<Vec<DeviceCode>> {
         let generate = |choices: &Choices| {
-            generate(plan, &self.target, &|matmul, tilings| *choices.get(&index_of(plan, matmul)).unwrap_or(&tilings[0]))
+            generate(plan, &self.target, &|matmul, tilings| {
+                *choices.get(&index_of(plan, matmul)).unwrap_or(&tilings[0])
+            })
         };
         let generated: Vec<Generated> = variants.par_iter().map(generate).collect::<Result<_>>()?;
         let sources = generated.iter().flat_map(|generated| &generated.sources).unique();
@@ -56,8 +68,9 @@ impl Builder {
         let compiled: Vec<_> = new.into_par_iter().with_max_len(1).map(compile).collect::<Result<_>>()?;
         self.cubins.extend(compiled);
 
-        let link = |Generated { sources, code }| {
-            DeviceCode { cubins: sources.iter().map(|source| self.cubins[source].clone()).collect(), ..code }
+        let link = |Generated { sources, code }| DeviceCode {
+            cubins: sources.iter().map(|source| self.cubins[source].clone()).collect(),
+            ..code
         };
         Ok(generated.into_iter().map(link).collect())
     }

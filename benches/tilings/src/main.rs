@@ -34,23 +34,41 @@ fn main() -> Result<()> {
     };
     let (gpu, count) = (Gpu::open()?, count.parse()?);
     let config = Config { num_hidden_layers: LAYERS, ..Config::read(folder)? };
-    let mut options = Options { target: gpu.target()?, buckets: buckets.iter().map(|it| it.parse()).try_collect()?, rewrite: true };
-    if let Ok(ns) = std::env::var("LAUNCH") { options.target.launch_ns = ns.parse()?; } // EXPERIMENT
+    let mut options = Options {
+        target: gpu.target()?,
+        buckets: buckets.iter().map(|it| it.parse()).try_collect()?,
+        rewrite: true,
+    };
+    if let Ok(ns) = std::env::var("LAUNCH") {
+        options.target.launch_ns = ns.parse()?;
+    } // EXPERIMENT
     options.rewrite = std::env::var("NOREWRITE").is_err(); // EXPERIMENT
     let whole = ingot_passes::compile(&config.trace(DType::BF16)?, &options)?;
 
     let mut builder = Builder::new(options.target)?;
     let code = builder.build(&whole, &[Choices::new()])?.remove(0);
-    let pool = PoolOptions { context: 16384, bytes: Some(PAGES * whole.page_bytes()), gpu_memory_utilization: 0.9, poison: false };
-    let mut executor = CudaExecutor::new(gpu, &whole, &code, &Weights::dummy(), pool, LaunchOptions::default())?;
+    let pool = PoolOptions {
+        context: 16384,
+        bytes: Some(PAGES * whole.page_bytes()),
+        gpu_memory_utilization: 0.9,
+        poison: false,
+    };
+    let mut executor =
+        CudaExecutor::new(gpu, &whole, &code, &Weights::dummy(), pool, LaunchOptions::default())?;
 
     println!("phase,tokens,cols,depth,rank,tiling,layer_us,kernels_us,step_us,outside_us");
     for schedule in &whole.schedules {
         let (bucket, plan) = (schedule.bucket, Plan { schedules: vec![schedule.clone()], ..whole.clone() });
         let mut best = Choices::new();
-        for matmul in builder.matmuls(&plan)?.into_iter().filter(|matmul| matmul.calls >= LAYERS - 2 || matmul.cols == plan.vocabulary) {
+        for matmul in builder
+            .matmuls(&plan)?
+            .into_iter()
+            .filter(|matmul| matmul.calls >= LAYERS - 2 || matmul.cols == plan.vocabulary)
+        {
             let candidates = spread(&matmul.tilings, count);
-            let with = |&(_, tiling): &(usize, Tiling)| best.clone().into_iter().chain([(matmul.kernel, tiling)]).collect();
+            let with = |&(_, tiling): &(usize, Tiling)| {
+                best.clone().into_iter().chain([(matmul.kernel, tiling)]).collect()
+            };
             let codes = builder.build(&plan, &candidates.iter().map(with).collect_vec())?;
             let mut times = Vec::new();
             for ((rank, tiling), code) in candidates.iter().zip(&codes) {
@@ -58,10 +76,21 @@ fn main() -> Result<()> {
                 let list = |times: &[f64]| times.iter().map(|us| format!("{us:.2}")).join(" ");
                 let total: f64 = layer.iter().sum();
                 let (cols, depth) = (matmul.cols, matmul.depth);
-                println!("{},{},{cols},{depth},{rank},{tiling},{total:.2},{},{step:.1},{}", bucket.phase, bucket.tokens, list(&layer), list(&outside));
+                println!(
+                    "{},{},{cols},{depth},{rank},{tiling},{total:.2},{},{step:.1},{}",
+                    bucket.phase,
+                    bucket.tokens,
+                    list(&layer),
+                    list(&outside)
+                );
                 times.push(total);
             }
-            best.extend(times.iter().position_min_by(|a, b| a.total_cmp(b)).map(|index| (matmul.kernel, candidates[index].1)));
+            best.extend(
+                times
+                    .iter()
+                    .position_min_by(|a, b| a.total_cmp(b))
+                    .map(|index| (matmul.kernel, candidates[index].1)),
+            );
         }
     }
     Ok(())
@@ -84,7 +113,11 @@ struct Timing {
 
 fn time(executor: &mut CudaExecutor, plan: &Plan, code: &DeviceCode) -> Result<Timing> {
     let schedule = &plan.schedules[0];
-    executor.replace_code(plan, code, LaunchOptions { overlap: std::env::var("NOOVERLAP").is_err(), graphs: true })?;
+    executor.replace_code(
+        plan,
+        code,
+        LaunchOptions { overlap: std::env::var("NOOVERLAP").is_err(), graphs: true },
+    )?;
     let context = if schedule.bucket.phase == Phase::Decode { DECODE_CONTEXT } else { PROMPT };
     let context = std::env::var("CONTEXT").map_or(context, |c| c.parse().unwrap()); // EXPERIMENT
     let step = bench::full_step(executor.capacity(), 0, context)?;
@@ -97,7 +130,8 @@ fn time(executor: &mut CudaExecutor, plan: &Plan, code: &DeviceCode) -> Result<T
     }
 
     let launches = code.schedules[0].launches(schedule);
-    let attentions = launches.positions(|(launch, _)| launch.entry.ends_with("decode_attention")).collect_vec();
+    let attentions =
+        launches.positions(|(launch, _)| launch.entry.ends_with("decode_attention")).collect_vec();
     let (middle, period) = (&sums[attentions[1]..attentions[LAYERS - 1]], attentions[2] - attentions[1]);
     let mean = |offset| middle.iter().skip(offset).step_by(period).sum::<f64>() / (LAYERS - 2) as f64;
     let outside = [&sums[..2], &sums[sums.len() - 4..], &[step_us - sums.iter().sum::<f64>()]].concat();

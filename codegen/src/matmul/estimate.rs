@@ -1,54 +1,106 @@
 //! Estimates the time of a tiling, to rank it against the others.
+//!
+//! The constants are fitted to `benches/tilings` on an H100. They describe a kernel in a chain of others, so
+//! they are not the hardware's own figures.
 
 use ingot_ir::Target;
 
 use super::Matmul;
 use super::tiling::{Engine, STEP, Tiling};
+use crate::program::statistics;
 
-/// A trip to main memory under load.
-const LATENCY_NS: f64 = 900.0;
-/// What one multiprocessor can take in from L2, in bytes a nanosecond.
-const CORE_BANDWIDTH: f64 = 70.0;
-/// Elements of a tile that an epilogue finishes in a nanosecond.
-const EPILOGUE_RATE: f64 = 10.0;
+/// Bytes a nanosecond that one multiprocessor takes in.
+const STREAM_INTAKE: f64 = 118.0;
+const TILE_INTAKE: f64 = 175.0;
+
+/// A streaming warp's time for one step, a round of its loads, and a block's row statistics.
+const STREAM_STEP_NS: f64 = 180.0;
+const STREAM_ROUND_NS: f64 = 320.0;
+const STREAM_STATISTIC_NS: f64 = 480.0;
+/// Puts streaming estimates on the scale of tiled ones.
+const STREAM_SCALE: f64 = 0.8;
+
+/// The time to refill a stage, and the least time that a step takes.
+const REFILL_NS: f64 = 1450.0;
+const TILE_STEP_NS: f64 = 150.0;
+/// A block's start and end, and what a cluster adds for each of its blocks.
+const BLOCK_NS: f64 = 2250.0;
+const CLUSTER_NS: f64 = 360.0;
+/// A persistent block leaves its neighbours no room to start early.
+const PERSISTENT_NS: f64 = 800.0;
+/// A thread's time for one element of an epilogue. Rotation doubles it.
+const ELEMENT_NS: f64 = 18.0;
+
+/// Limits overlap, but never perfectly.
+fn overlapped(limits: &[f64], sharpness: f64) -> f64 {
+    limits.iter().map(|ns| ns.powf(sharpness)).sum::<f64>().powf(sharpness.recip())
+}
 
 impl Matmul<'_> {
     pub(super) fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
-        let Tiling { rows, cols, stages, resident_blocks, .. } = *tiling;
-        let blocks = self.blocks(tiling);
-        // A cluster must fit inside one group of multiprocessors, which strands a few.
- let cores = if tiling.split() > 2 { target.cores * 10 / 11 } else { target.cores };
- let per_core = blocks.div_ceil(cores) as f64;
- let waves = blocks.div_ceil(cores * resident_blocks) as f64;
-        let steps = self.depth.div_ceil(STEP).div_ceil(tiling.split()) as f64;
-        let weights_ns = (self.cols * self.depth * self.dtype.bytes()) as f64 / target.bandwidth;
-        let intake_ns = per_core * steps * tiling.stage_bytes() as f64 / CORE_BANDWIDTH;
-        let traffic_ns = blocks as f64 * steps * tiling.stage_bytes() as f64 / (1.6 * target.cache_bandwidth);
+        match tiling.engine {
+            Engine::Stream { warps } => STREAM_SCALE * self.stream_ns(tiling, warps, target),
+            _ => self.tiled_ns(tiling, target),
+        }
+    }
 
-        let (lanes, padded_rows, efficiency) = match tiling.engine {
-            Engine::Stream { warps } => (warps, 16, 0.5),
-            Engine::Mma { .. } => (1, rows, if rows * cols >= 128 * 128 { 0.9 } else { 0.6 }),
-            // Narrow products wait on shared memory for their left factor.
-            Engine::Wgmma { .. } | Engine::Persistent => (1, rows.next_multiple_of(64), cols as f64 / (cols as f64 + 24.0) * 1.1),
-        };
-        let flops = 2.0 * (padded_rows * cols * STEP) as f64 * steps * per_core;
-        let compute_ns = flops / (efficiency * target.flops / target.cores as f64);
-        let latency_ns = 0.6 * waves * (steps / (stages * lanes) as f64).ceil() * LATENCY_NS;
+    fn weights_ns(&self, target: &Target) -> f64 {
+        (self.cols * self.depth * self.dtype.bytes()) as f64 / target.bandwidth
+    }
 
-        // Blocks that share a multiprocessor hide each other's starts and epilogues.
-        let exposed = if tiling.engine == Engine::Persistent { 1.05 } else if resident_blocks > 1 {
-            1.0 + 0.3 * (per_core - 1.0) / resident_blocks as f64
-        } else {
-            per_core
-        };
-        let merge_ns = if tiling.split() > 1 { 800.0 } else { 0.0 };
-        let ends_ns = match tiling.engine {
-            Engine::Stream { warps } => 10.0 * warps as f64 + 100.0 * (steps / warps as f64).min(2.0 * stages as f64),
-            _ => exposed * (1000.0 + merge_ns + (rows * cols) as f64 / EPILOGUE_RATE),
-        };
+    fn stream_ns(&self, tiling: &Tiling, warps: usize, target: &Target) -> f64 {
+        let (blocks, steps) = (self.blocks(tiling), self.steps().div_ceil(warps));
+        let intake_ns =
+            (blocks.div_ceil(target.cores) * self.steps() * tiling.stage_bytes()) as f64 / STREAM_INTAKE;
+        // Main memory likes long runs of few rows, and the inputs compete with the weights.
+        let (rows, cols) = (tiling.rows as f64, tiling.cols as f64);
+        let waste = 0.39 / warps as f64 + 0.0011 * cols + 0.15 * rows / cols;
+        let wave_ns = steps.div_ceil(tiling.stages) as f64 * STREAM_ROUND_NS
+            + if statistics(self.kernel).is_empty() { 0.0 } else { STREAM_STATISTIC_NS };
+        overlapped(&[self.weights_ns(target), intake_ns], 4.0)
+            + waste * self.weights_ns(target)
+            + steps.min(8) as f64 * STREAM_STEP_NS
+            + blocks.div_ceil(target.cores * tiling.resident_blocks) as f64 * wave_ns
+    }
 
-        // The limits overlap, but never perfectly.
-        let limits = [weights_ns, intake_ns, traffic_ns, compute_ns, latency_ns];
-        limits.iter().map(|ns| ns.powi(4)).sum::<f64>().powf(0.25) + ends_ns
+    fn tiled_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
+        let Tiling { engine, rows, cols, stages, resident_blocks } = *tiling;
+        let (blocks, split) = (self.blocks(tiling), tiling.split());
+        let steps = self.steps().div_ceil(split) as f64;
+        // A cluster must fit inside one group of multiprocessors, which strands some.
+        let cores = if split > 2 { target.cores * 9 / 11 } else { target.cores };
+        let rotates = self.sections.iter().any(|section| section.footprint.pairing.is_some());
+        let epilogue_ns = (rows * cols) as f64 * ELEMENT_NS * if rotates { 2.0 } else { 1.0 };
+        // Small products wait on shared memory for their factors.
+        let effective_area = match engine {
+            Engine::Mma { .. } => (rows + 32) * (cols + 32),
+            _ => rows.next_multiple_of(64) * (cols + 48),
+        };
+        let step_ns = (2 * effective_area * STEP * target.cores) as f64 / (1.1 * target.flops);
+
+        let is_pipelined = engine == Engine::Persistent && blocks > cores;
+        let wave_ns = |wave_blocks: usize| {
+            let core_steps = wave_blocks.div_ceil(cores) as f64 * steps;
+            let limits = [
+                self.weights_ns(target) * wave_blocks as f64 / blocks as f64,
+                core_steps * tiling.stage_bytes() as f64 / TILE_INTAKE,
+                core_steps * step_ns,
+                steps / stages as f64 * REFILL_NS,
+                steps * TILE_STEP_NS,
+                if is_pipelined { 0.64 * epilogue_ns / tiling.workers() as f64 } else { 0.0 },
+            ];
+            if wave_blocks == 0 { 0.0 } else { overlapped(&limits, 2.6) }
+        };
+        let capacity = cores * resident_blocks;
+        let waves_ns = (blocks / capacity) as f64 * wave_ns(capacity) + wave_ns(blocks % capacity);
+
+        if engine == Engine::Persistent {
+            return waves_ns + BLOCK_NS + PERSISTENT_NS + epilogue_ns / (tiling.threads() - 32) as f64;
+        }
+        let cluster_ns = if split > 1 { split as f64 * CLUSTER_NS } else { 0.0 };
+        // Blocks that share a multiprocessor hide some of each other's starts and ends.
+        let later_waves =
+            (blocks.div_ceil(capacity) - 1) as f64 * if resident_blocks > 1 { 0.75 } else { 1.0 };
+        waves_ns + (1.0 + later_waves) * (BLOCK_NS + cluster_ns + epilogue_ns / tiling.workers() as f64)
     }
 }

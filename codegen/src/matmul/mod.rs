@@ -44,7 +44,17 @@ impl<'a> Matmul<'a> {
         );
         let sections = Section::all(kernel.results.iter().copied(), &kernel.footprints(anchor));
         let (rows, cols, depth) = (bucket.rows(ty.rows), kernel[anchor].ty.cols, ty.cols);
-        Ok(Self { kernel, input, weight, dtype: ty.dtype, product: kernel[anchor].ty.dtype, sections, rows, cols, depth })
+        Ok(Self {
+            kernel,
+            input,
+            weight,
+            dtype: ty.dtype,
+            product: kernel[anchor].ty.dtype,
+            sections,
+            rows,
+            cols,
+            depth,
+        })
     }
 
     fn has_prologue(&self) -> bool {
@@ -74,7 +84,7 @@ impl<'a> Matmul<'a> {
         program.line(String::new());
         program.line(format!("using Element = {};", self.dtype));
         program.line(format!("using Product = {};", self.product));
- program.constant("K", self.depth);
+        program.constant("K", self.depth);
         program.constant("TILES", self.column_tiles(tiling));
         program.constant("HAS_PROLOGUE", self.has_prologue());
         program.address("weight", self.weight);
@@ -104,7 +114,9 @@ impl<'a> Matmul<'a> {
                 "using Section{index} = Section<{index}, {}, {}, {}, {}, {}, {}>;",
                 tiling.cols,
                 footprint.width,
-                function.lanes, LOADS_IN_FLIGHT.checked_div(function.loads).map_or(1, |batch| batch.clamp(2, 6)), columns.half,
+                function.lanes,
+                LOADS_IN_FLIGHT.checked_div(function.loads).map_or(1, |batch| batch.clamp(2, 6)),
+                columns.half,
                 footprint.taps.iter().join(", ")
             ));
             program.method(
@@ -132,13 +144,18 @@ impl<'a> Matmul<'a> {
         };
         let mut declarations = String::new();
         let (header, call) = match tiling.engine {
-            Engine::Stream { warps } => {
-                ("matmul_stream.cuh", format!("stream_matmul<{rows}, {cols}, {warps}, {stages}, {}>", self.steps_ahead(tiling, warps, target)))
-            }
+            Engine::Stream { warps } => (
+                "matmul_stream.cuh",
+                format!(
+                    "stream_matmul<{rows}, {cols}, {warps}, {stages}, {}>",
+                    self.steps_ahead(tiling, warps, target)
+                ),
+            ),
             Engine::Mma { warp_rows, warp_cols } => {
                 ("matmul_mma.cuh", format!("mma_matmul<{rows}, {cols}, {warp_rows}, {warp_cols}, {stages}>"))
             }
-            Engine::Wgmma { .. } | Engine::Persistent => { let run = self.run(cols);
+            Engine::Wgmma { .. } | Engine::Persistent => {
+                let run = self.run(cols);
                 let map = |operand: Value, rows, box_rows| TensorMap {
                     operand: operand.index(),
                     rows: Some(rows),
@@ -148,10 +165,13 @@ impl<'a> Matmul<'a> {
                 launch.maps = vec![map(self.input, self.rows, rows), map(self.weight, self.cols, run)];
                 declarations = wgmma::declare("Multiply", Form::Shared, self.dtype, cols);
                 let shape = format!("{rows}, {cols}, {run}, {stages}");
- if let Engine::Wgmma { split } = tiling.engine { ("matmul_wgmma.cuh", format!("wgmma_matmul<{shape}, {split}, Multiply>")) } else {
- launch.grid[0] = target.cores;
- 
- ("matmul_persistent.cuh", format!("persistent_matmul<{shape}, Multiply>")) }
+                if let Engine::Wgmma { split } = tiling.engine {
+                    ("matmul_wgmma.cuh", format!("wgmma_matmul<{shape}, {split}, Multiply>"))
+                } else {
+                    launch.grid[0] = target.cores;
+
+                    ("matmul_persistent.cuh", format!("persistent_matmul<{shape}, Multiply>"))
+                }
             }
         };
         MainLoop { header, call, declarations, resident_blocks, launch }
@@ -163,8 +183,8 @@ impl<'a> Matmul<'a> {
         let (sum_bytes, element_bytes) = (size_of::<f32>(), self.dtype.bytes());
         let ring = stages * tiling.stage_bytes();
         let staged_tile = |element_bytes| rows * (cols + 8) * element_bytes;
- // wgmma reads 64 rows from the last stage, however few it has.
- let overrun = 64usize.saturating_sub(rows + cols) * STEP * element_bytes;
+        // wgmma reads 64 rows from the last stage, however few it has.
+        let overrun = 64usize.saturating_sub(rows + cols) * STEP * element_bytes;
         match tiling.engine {
             Engine::Stream { warps } => {
                 let staged_input =
@@ -173,7 +193,7 @@ impl<'a> Matmul<'a> {
             }
             Engine::Mma { .. } => ring.max(staged_tile(sum_bytes)),
             Engine::Wgmma { .. } => (ring + overrun).max(staged_tile(sum_bytes)),
- Engine::Persistent => ring + overrun.max(staged_tile(self.product.bytes())),
+            Engine::Persistent => ring + overrun.max(staged_tile(self.product.bytes())),
         }
     }
 }

@@ -55,16 +55,16 @@ impl Tiling {
             Engine::Stream { warps } => 32 * warps,
             Engine::Mma { warp_rows, warp_cols } => 32 * warp_rows * warp_cols,
             Engine::Wgmma { .. } => 128 * self.rows.div_ceil(64),
- Engine::Persistent => self.threads() - 32 - 128 * self.rows.div_ceil(64).min(2),
+            Engine::Persistent => self.threads() - 32 - 128 * self.rows.div_ceil(64).min(2),
         }
     }
 
     pub fn threads(&self) -> usize {
         match self.engine {
- Engine::Wgmma { .. } => self.workers() + 32,
- Engine::Persistent => 12 * 32,
- _ => self.workers(),
-}
+            Engine::Wgmma { .. } => self.workers() + 32,
+            Engine::Persistent => 12 * 32,
+            _ => self.workers(),
+        }
     }
 
     pub fn stage_bytes(&self) -> usize {
@@ -76,11 +76,14 @@ impl Tiling {
         let sums = self.rows.max(16) * self.cols / self.workers();
         match self.engine {
             Engine::Stream { .. } => {
-                (self.stages * self.rows).next_multiple_of(8) + self.stages * self.cols + 3 * self.cols / 4 + 24
+                (self.stages * self.rows).next_multiple_of(8)
+                    + self.stages * self.cols
+                    + 3 * self.cols / 4
+                    + 24
             }
             Engine::Mma { .. } => sums + 88,
             Engine::Wgmma { .. } => (self.cols / 2 + 28).max(80),
- Engine::Persistent => (self.rows.div_ceil(128) * self.cols / 2 + 28).max(168),
+            Engine::Persistent => (self.rows.div_ceil(128) * self.cols / 2 + 28).max(168),
         }
     }
 
@@ -119,22 +122,26 @@ impl Matmul<'_> {
         let blocks = self.blocks(tiling).min(target.cores * tiling.resident_blocks);
         let step_bytes = blocks * warps * tiling.cols * STEP * self.dtype.bytes();
         let ns = std::env::var("AHEAD").map_or(AHEAD_NS, |a| a.parse().unwrap()); // EXPERIMENT
-        ((ns * target.bandwidth) as usize / step_bytes).min(self.steps().div_ceil(warps)).saturating_sub(tiling.stages)
+        ((ns * target.bandwidth) as usize / step_bytes)
+            .min(self.steps().div_ceil(warps))
+            .saturating_sub(tiling.stages)
     }
 
-    fn steps(&self) -> usize {
+    pub(super) fn steps(&self) -> usize {
         self.depth.div_ceil(STEP)
     }
 
     fn stream_tilings(&self) -> impl Iterator<Item = Tiling> {
         let shapes = iproduct!([8, 16, 32, 64], [4, 8, 16], [1, 2, 3, 4]);
-        shapes.filter(|&(cols, warps, stages)| stages <= self.steps().div_ceil(warps) && STREAM_LOADS.contains(&(stages * cols / 4))).map(
-            |(cols, warps, stages)| {
+        shapes
+            .filter(|&(cols, warps, stages)| {
+                stages <= self.steps().div_ceil(warps) && STREAM_LOADS.contains(&(stages * cols / 4))
+            })
+            .map(|(cols, warps, stages)| {
                 let (engine, rows) = (Engine::Stream { warps }, self.rows.next_power_of_two());
                 let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0 };
                 Tiling { resident_blocks: tiling.blocks_by_registers().min(16), ..tiling }
-            },
-        )
+            })
     }
 
     fn mma_tilings(&self, target: &Target) -> Vec<Tiling> {
@@ -165,8 +172,8 @@ impl Matmul<'_> {
             self.with_most_stages(Engine::Wgmma { split }, rows, cols, resident_blocks, target)
         };
         let persistent = iproduct!(heights.clone().filter(|&rows| rows != 192), widths.clone())
- .filter_map(|(rows, cols)| self.with_most_stages(Engine::Persistent, rows, cols, 1, target));
- iproduct!(heights, widths, splits, [1, 2, 3]).filter_map(tiling).chain(persistent).collect()
+            .filter_map(|(rows, cols)| self.with_most_stages(Engine::Persistent, rows, cols, 1, target));
+        iproduct!(heights, widths, splits, [1, 2, 3]).filter_map(tiling).chain(persistent).collect()
     }
 
     /// Gives the ring all of a block's share of shared memory, if that is enough to keep it busy.
@@ -180,8 +187,15 @@ impl Matmul<'_> {
     ) -> Option<Tiling> {
         let budget = (target.shared_bytes + 1024) / resident_blocks - SHARED_OVERHEAD;
         let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks };
-        let useful = if engine == Engine::Persistent { MOST_STAGES } else { self.steps().div_ceil(tiling.split()).clamp(3, MOST_STAGES) };
-        (3..=useful).rev().map(|stages| Tiling { stages, ..tiling }).find(|tiling| self.shared_bytes(tiling) <= budget)
+        let useful = if engine == Engine::Persistent {
+            MOST_STAGES
+        } else {
+            self.steps().div_ceil(tiling.split()).clamp(3, MOST_STAGES)
+        };
+        (3..=useful)
+            .rev()
+            .map(|stages| Tiling { stages, ..tiling })
+            .find(|tiling| self.shared_bytes(tiling) <= budget)
     }
 }
 
@@ -191,7 +205,7 @@ impl Display for Tiling {
             Engine::Stream { warps } => write!(f, "stream warps={warps}")?,
             Engine::Mma { warp_rows, warp_cols } => write!(f, "mma warps={warp_rows}x{warp_cols}")?,
             Engine::Wgmma { split } => write!(f, "wgmma split={split}")?,
- Engine::Persistent => write!(f, "persistent")?,
+            Engine::Persistent => write!(f, "persistent")?,
         }
         write!(
             f,

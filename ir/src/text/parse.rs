@@ -159,9 +159,11 @@ impl<'a> Words<'a> {
             "gather" => Op::Gather,
             "linear" => Op::Linear,
             "append" => Op::Append { head: self.field("head")? },
-            "attention" => {
-                Op::Attention { head: self.field("head")?, scale: self.field::<f32>("scale")?.into() }
-            }
+            "attention" => Op::Attention {
+                head: self.field("head")?,
+                scale: self.field::<f32>("scale")?.into(),
+                window: (self.0.last() == Some(&"window")).then(|| self.field("window")).transpose()?,
+            },
             "call" => {
                 let name = self.next("a function")?;
                 Op::Call(*callees.get(name).with_context(|| format!("{name} is not defined above"))?)

@@ -74,7 +74,10 @@ impl Display for Op {
             Op::Gather => write!(f, "gather"),
             Op::Linear => write!(f, "linear"),
             Op::Append { head } => write!(f, "append head={head}"),
-            Op::Attention { head, scale } => write!(f, "attention head={head} scale={scale}"),
+            Op::Attention { head, scale, window } => {
+                write!(f, "attention head={head} scale={scale}")?;
+                window.map_or(Ok(()), |window| write!(f, " window={window}"))
+            }
             Op::Call(callee) => write!(f, "call @f{callee}"),
             Op::Result(index) => write!(f, "result index={index}"),
         }

@@ -30,6 +30,8 @@ pub struct Attention<'a> {
     pub values: &'a Buffer,
     pub page_table: &'a [u32],
     pub scale: f32,
+    /// How many keys a token sees, its own included.
+    pub window: usize,
     pub query_heads: usize,
 }
 
@@ -160,11 +162,20 @@ impl Task<'_> {
         let (queries, sums): (&[S::f32s], &mut [S::f32s]) = (cast_slice(queries), cast_slice_mut(sums));
         let sharing = softmaxes.len() / span.rows.len();
         let end = span.position + span.rows.len();
-        for start in (0..end).step_by(PAGE_TOKENS) {
+        let first_page = (span.position + 1).saturating_sub(attention.window) / PAGE_TOKENS;
+        for start in (first_page * PAGE_TOKENS..end).step_by(PAGE_TOKENS) {
             let number = attention.page_table[span.first_page + start / PAGE_TOKENS] as usize;
             let tokens = PAGE_TOKENS.min(end - start);
             let visible =
                 |query: usize| tokens.min((span.position + query / sharing + 1).saturating_sub(start));
+
+            let expired = |query: usize| {
+                tokens.min(
+                    (span.position + query / sharing + 1)
+                        .saturating_sub(attention.window)
+                        .saturating_sub(start),
+                )
+            };
 
             attention.widen_page(attention.keys, number, head, tokens, page);
             for (index, softmax) in softmaxes.iter_mut().enumerate() {
@@ -173,6 +184,7 @@ impl Task<'_> {
                 hidden.fill(f32::NEG_INFINITY);
                 let done = score::<S, 8>(simd, query, cast_slice(page), attention.scale, scores, 0);
                 score::<S, 1>(simd, query, cast_slice(page), attention.scale, scores, done);
+                softmax.weights[..expired(index)].fill(f32::NEG_INFINITY);
             }
             for softmax in softmaxes.iter_mut() {
                 softmax.absorb();

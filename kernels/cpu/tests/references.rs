@@ -161,7 +161,15 @@ fn attention_reads_scattered_pages_and_nothing_else() {
 
             let mut out = poisoned(queries.len() * head_size * 4);
             let (keys, values) = (&key_pages, &value_pages);
-            let attention = Attention { layout, keys, values, page_table: &page_table, scale, query_heads };
+            let attention = Attention {
+                layout,
+                keys,
+                values,
+                page_table: &page_table,
+                scale,
+                window: usize::MAX,
+                query_heads,
+            };
             attention.run(&spans, &queries.concat(), &mut out, &mut threads);
             let actual = out.get(0..queries.len() * head_size).to_vec();
             assert!(relative_error(&vec![actual], &vec![expected.collect()]) < 2e-6, "{layout:?}");

@@ -51,7 +51,8 @@ impl Costs<'_> {
         let span = footprints().map(|footprint| footprint.span()).max().unwrap_or(1);
 
         let shares_depth = target.overlaps_launches() && rows > MAX_PROLOGUE_ROWS;
- let most_blocks = cols.div_ceil(span) * rows.div_ceil(TILE_ROWS / 2) * if shares_depth { DEPTH_SPLIT } else { 1 };
+        let most_blocks =
+            cols.div_ceil(span) * rows.div_ceil(TILE_ROWS / 2) * if shares_depth { DEPTH_SPLIT } else { 1 };
         let busy_share = (most_blocks as f64 / target.cores as f64).min(1.0);
         let main_loop_ns = (bytes / target.bandwidth).max(2.0 * (rows * cols * depth) as f64 / target.flops);
 
@@ -69,9 +70,12 @@ impl Costs<'_> {
             repeated / rows.div_ceil(TILE_ROWS) as f64 / (target.cache_bandwidth / target.cores as f64);
         // Statistics that only the epilogue needs are gathered while the main loop runs.
         let stages = if has_prologue { stages } else { 0.0 };
- // Each thread walks its own groups of any smaller reduction, a few columns a trip.
- let trips = beside.iter().map(|&value| match self.function[value].op { Op::Reduce { group, .. } if self.function[value].ty.cols > 1 => group.div_ceil(8), _ => 0 });
- let stages_ns = (stages + trips.sum::<usize>() as f64) * STAGE_NS;
+        // Each thread walks its own groups of any smaller reduction, a few columns a trip.
+        let trips = beside.iter().map(|&value| match self.function[value].op {
+            Op::Reduce { group, .. } if self.function[value].ty.cols > 1 => group.div_ceil(8),
+            _ => 0,
+        });
+        let stages_ns = (stages + trips.sum::<usize>() as f64) * STAGE_NS;
 
         (main_loop_ns / busy_share).max(traffic_ns) + first_block_ns + stages_ns
     }

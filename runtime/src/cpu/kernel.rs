@@ -37,7 +37,7 @@ struct Anchor {
 
 enum MainLoop {
     Linear { weight: Argument },
-    Attention { keys: Argument, values: Argument, scale: f32 },
+    Attention { keys: Argument, values: Argument, scale: f32, window: usize },
 }
 
 /// A slab of an anchor's input and result, in f32.
@@ -107,9 +107,10 @@ impl Anchor {
         }
         let argument = |operand: usize| Argument::of(function, node.operands[operand]);
         let (main_loop, stride) = match node.op {
-            Op::Attention { scale, .. } => {
+            Op::Attention { scale, window, .. } => {
+                let window = window.map_or(usize::MAX, |window| window.get() as usize);
                 let (keys, values) = (argument(1)?, argument(2)?);
-                (MainLoop::Attention { keys, values, scale: scale.get() }, node.ty.cols)
+                (MainLoop::Attention { keys, values, scale: scale.get(), window }, node.ty.cols)
             }
             _ => (MainLoop::Linear { weight: argument(1)? }, padded_rows(node.ty.cols)),
         };
@@ -133,7 +134,7 @@ impl Anchor {
             MainLoop::Linear { weight } => {
                 frame.weight(weight).matrix.multiply(input, &mut staging.output, threads);
             }
-            MainLoop::Attention { keys, values, scale } => {
+            MainLoop::Attention { keys, values, scale, window } => {
                 let (keys, values, spans) = (frame.cache(keys), frame.cache(values), &frame.batch.spans);
                 let attention = Attention {
                     layout: keys.layout,
@@ -141,6 +142,7 @@ impl Anchor {
                     values: &values.pages,
                     page_table: &frame.batch.page_table,
                     scale,
+                    window,
                     query_heads: width / keys.layout.head_size,
                 };
                 let span_at = |row| spans.partition_point(|span| span.rows.start < row);

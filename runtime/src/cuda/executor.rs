@@ -101,8 +101,26 @@ impl CudaExecutor {
         ensure!(self.unfinished.is_empty(), "a step is still running");
         let mut began = vec![0u64; self.graphs.launch_count(self.last.0)];
         self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut began))?;
-        if std::env::var("DEFS").is_ok_and(|d| d.contains("MARKS")) { let mut all = vec![0u64; 8192]; self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut all))?; let n = (began.len() - 6) / 5; eprintln!("marks {}", (3 + 2 * n..3 + 3 * n).map(|l| format!("[{} = {}]", (1..8).filter_map(|m| all[1024 * m + l].checked_sub(all[l])).map(|t| t.to_string()).collect::<Vec<_>>().join(" "), all[l + 1] - all[l])).collect::<String>()); } // EXPERIMENT
- Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
+        if std::env::var("DEFS").is_ok_and(|d| d.contains("MARKS")) {
+            let mut all = vec![0u64; 8192];
+            self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut all))?;
+            let n = (began.len() - 6) / 5;
+            eprintln!(
+                "marks {}",
+                (3 + 2 * n..3 + 3 * n)
+                    .map(|l| format!(
+                        "[{} = {}]",
+                        (1..8)
+                            .filter_map(|m| all[1024 * m + l].checked_sub(all[l]))
+                            .map(|t| t.to_string())
+                            .collect::<Vec<_>>()
+                            .join(" "),
+                        all[l + 1] - all[l]
+                    ))
+                    .collect::<String>()
+            );
+        } // EXPERIMENT
+        Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
     }
 
     /// Swaps in other kernels for some of the first plan's schedules, to compare tilings without reloading.

@@ -34,8 +34,8 @@ impl Gpu {
         let context = CudaContext::new(0).context("cannot open the GPU")?;
         // SAFETY: no cudarc buffer is ever made, so there is nothing to track. With tracking on, a new stream
         // waits for the whole device, which would break a capture on another thread.
- unsafe { context.disable_event_tracking() };
- let (_, memory_bytes) = result::mem_get_info()?;
+        unsafe { context.disable_event_tracking() };
+        let (_, memory_bytes) = result::mem_get_info()?;
         Ok(Self { context, memory_bytes })
     }
 

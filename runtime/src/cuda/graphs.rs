@@ -82,7 +82,7 @@ impl Graphs {
         }
         for (index, BoundLaunch { launch, operands, maps }) in step.launches.iter().enumerate() {
             let addresses = device::Step { began: step.addresses.began + 8 * index as u64, ..step.addresses };
- let fixed = [bytemuck::bytes_of(&addresses), bytemuck::cast_slice(operands)];
+            let fixed = [bytemuck::bytes_of(&addresses), bytemuck::cast_slice(operands)];
             let parameters: Vec<&[u8]> =
                 fixed.into_iter().chain(maps.iter().map(bytemuck::bytes_of)).collect();
             // Kernels read the step buffer before they wait, so the first must wait for its upload.

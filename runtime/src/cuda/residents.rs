@@ -79,8 +79,14 @@ impl Residents {
         let sampled = allocate(gpu, 4 * most_outputs, "sampled tokens")?;
         let scratch = allocate(gpu, code.scratch_bytes, "attention's partial results")?;
         let counters = allocate(gpu, 4 * code.counters, "counters")?;
- let most_launches = plan.schedules.iter().zip(&code.schedules).map(|(schedule, code)| code.launches(schedule).count()).max();
- let timeline = allocate(gpu, 8 * most_launches.unwrap_or(0) + 65536 /* EXPERIMENT */, "the timeline")?;
+        let most_launches = plan
+            .schedules
+            .iter()
+            .zip(&code.schedules)
+            .map(|(schedule, code)| code.launches(schedule).count())
+            .max();
+        let timeline =
+            allocate(gpu, 8 * most_launches.unwrap_or(0) + 65536 /* EXPERIMENT */, "the timeline")?;
 
         let pages = pool_pages(gpu, plan, options, free_at_start.saturating_sub(gpu.free_bytes()?))?;
         let caches =
@@ -111,7 +117,7 @@ impl Residents {
             sampled: self.sampled.address(),
             scratch: self.scratch.address(),
             counters: self.counters.address(),
- began: self.timeline.address(),
+            began: self.timeline.address(),
             ..bytemuck::Zeroable::zeroed()
         }
     }

@@ -1,6 +1,7 @@
 //! Generated kernels, run on a GPU. Each test covers the card's own kernels, and sm_80's built for that card.
 
 use std::cell::RefCell;
+use std::num::NonZero;
 
 use ingot_codegen::{Chooser, Generated, compile_source, generate};
 use ingot_ir::interpret::Matrix;
@@ -97,11 +98,16 @@ fn decoders_are_right_and_give_the_same_bits_however_they_are_launched() {
 const PLANTED: usize = 4;
 
 /// Attention alone, over rows that each token looks up.
-fn lookup_attention(dtype: DType, head: usize, heads: usize, kv_heads: usize) -> Module {
+fn lookup_attention(dtype: DType, head: usize, heads: usize, kv_heads: usize, window: u32) -> Module {
     let model = Tracer::new(dtype);
     let look_up = |name, heads: usize| model.weight(name, VOCABULARY, heads * head).gather(model.token_ids());
-    let attended =
-        look_up("q", heads).attend(look_up("k", kv_heads), look_up("v", kv_heads), head, 1.0 / head as f32);
+    let attended = look_up("q", heads).attend_within(
+        NonZero::new(window),
+        look_up("k", kv_heads),
+        look_up("v", kv_heads),
+        head,
+        1.0 / head as f32,
+    );
     model.finish(attended.output_rows().logits(model.weight("head", VOCABULARY, heads * head))).unwrap()
 }
 
@@ -136,8 +142,10 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
         },
     };
     let planted = || Weights::from_fn(planted_weight);
-    for (head, heads, kv_heads) in [(64, 9, 3), (128, 8, 2), (128, 12, 1), (64, 2, 2)] {
-        let trace = |dtype| lookup_attention(dtype, head, heads, kv_heads);
+    for (head, heads, kv_heads, window) in
+        [(64, 9, 3, 0), (128, 8, 2, 0), (128, 12, 1, 1300), (64, 2, 2, 100)]
+    {
+        let trace = |dtype| lookup_attention(dtype, head, heads, kv_heads, window);
         let reference = cpu_reference(&script, trace, DType::BF16, planted);
         for target in targets() {
             let plan = plan(

@@ -1,6 +1,7 @@
 //! Seeded random models: chains of arbitrary ops that keep their values near 1, around a residual stream.
 
 use std::cell::{Cell, RefCell};
+use std::num::NonZero;
 
 use fastrand::Rng;
 use ingot_ir::{Binary, DType, Module, Reduce, Tensor, Tracer, Unary};
@@ -85,7 +86,8 @@ impl<'t> Dice<'t> {
             }
             .cast(self.dtype)
         });
-        let attended = q.attend(k, v, head, (head as f32).powf(-0.5));
+        let window = NonZero::new(self.pick([0, 0, 3, 40]));
+        let attended = q.attend_within(window, k, v, head, (head as f32).powf(-0.5));
         if self.pick([true, false]) { self.pointwise(attended) } else { attended }
     }
 
