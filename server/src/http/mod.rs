@@ -28,6 +28,8 @@ const BACKLOG: i32 = 4096;
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 /// How long the last replies get to reach their clients once the engine has stopped.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// How long the port stays open after the engine fails, so that probes are told of it.
+const LAST_PROBES: Duration = Duration::from_secs(5);
 
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Server")]
@@ -74,14 +76,7 @@ impl Server {
         let bind = || -> Result<Socket> {
             let address =
                 (options.host.as_str(), options.port).to_socket_addrs()?.next().context("no such host")?;
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-            socket.set_reuse_address(true)?;
-            socket.set_nonblocking(true)?;
-            // Connections inherit this, which ends those whose peer has stopped reading.
-            #[cfg(target_os = "linux")]
-            socket.set_tcp_user_timeout(Some(CLIENT_TIMEOUT)).ok();
-            socket.bind(&address.into())?;
-            Ok(socket)
+            reserve(address, CLIENT_TIMEOUT)
         };
         let socket = bind().with_context(|| format!("cannot listen on {}:{}", options.host, options.port))?;
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
@@ -105,11 +100,16 @@ impl Server {
         // Each connection holds a receiver, so the sender also knows when the last has closed.
         let (closing, _) = watch::channel(());
         let mut failure = tokio::select! {
-            never = accept(listener, &router, &closing) => match never {},
+            never = accept(&listener, &router, &closing) => match never {},
             () = service.metrics.log_every(LOG_PERIOD), if !self.options.disable_log_stats => None,
             reason = service.engine.supervise() => Some(reason),
             () = shutdown => None,
         };
+        if let Some(reason) = failure {
+            tracing::error!("{reason}");
+            timeout(LAST_PROBES, accept(&listener, &router, &closing)).await.ok();
+        }
+        drop(listener);
         closing.send_replace(());
         if failure.is_none() {
             tracing::info!("shutting down");
@@ -125,7 +125,18 @@ impl Server {
     }
 }
 
-async fn accept(listener: TcpListener, router: &Router, closing: &watch::Sender<()>) -> Infallible {
+/// On Linux, the socket's connections end once their peer has taken nothing for `patience`.
+fn reserve(address: SocketAddr, patience: Duration) -> Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(patience)).ok();
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+async fn accept(listener: &TcpListener, router: &Router, closing: &watch::Sender<()>) -> Infallible {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => drop(tokio::spawn(converse(stream, router.clone(), closing.subscribe()))),
@@ -153,4 +164,24 @@ async fn converse(stream: TcpStream, router: Router, mut closing: watch::Receive
         _ = closing.changed() => connection.as_mut().graceful_shutdown(),
     }
     connection.await.ok();
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::io::ErrorKind;
+
+    use tokio::io::{copy, repeat};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_peer_that_stops_reading_is_cut_off() {
+        let socket = reserve(([127, 0, 0, 1], 0).into(), Duration::from_millis(100)).unwrap();
+        socket.listen(1).unwrap();
+        let listener = TcpListener::from_std(socket.into()).unwrap();
+        let _deaf = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut stream, _) = listener.accept().await.unwrap();
+        let outcome = timeout(CLIENT_TIMEOUT, copy(&mut repeat(0), &mut stream)).await;
+        assert_eq!(outcome.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+    }
 }
