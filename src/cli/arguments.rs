@@ -22,7 +22,8 @@ pub fn expand(arguments: impl Iterator<Item = OsString>) -> Result<Vec<OsString>
     if let Some(path) = take(&mut flags, "--config") {
         let defaults = read_config(&path).with_context(|| format!("cannot read {}", path.display()))?;
         for (flag, values) in defaults {
-            if position(&flags, &flag).is_none() {
+            let opposite = flag.strip_prefix("--no-").map(|name| format!("--{name}"));
+            if opposite.iter().chain([&flag]).all(|given| position(&flags, given).is_none()) {
                 flags.push(flag.into());
                 flags.extend(values);
             }
@@ -64,7 +65,7 @@ fn take(flags: &mut Vec<OsString>, flag: &str) -> Option<OsString> {
 
 /// The flags in a YAML file, each with its values.
 fn read_config(path: &OsString) -> Result<Vec<(String, Vec<OsString>)>> {
-    let documents = YamlLoader::load_from_str(&fs::read_to_string(path)?)?;
+    let documents = YamlLoader::load_from_str(fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?;
     let entries = documents.first().and_then(Yaml::as_hash).context("it must map flags to their values")?;
     let mut flags = Vec::new();
     for (key, value) in entries {
@@ -107,8 +108,7 @@ mod tests {
     #[test]
     fn the_command_line_beats_the_config_file() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let yaml =
-            "model: m\nport: 1\nserved_model_name: [a, b]\nenforce-eager: true\nenable-prefix-caching: false";
+        let yaml = "\u{feff}model: m\r\nport: 1\nserved_model_name: [a, b]\nenforce-eager: true\nenable-prefix-caching: false";
         fs::write(&file, yaml).unwrap();
         let (config, rest) =
             (file.path().display(), "--served-model-name a b --enforce-eager --no-enable-prefix-caching");
@@ -119,6 +119,9 @@ mod tests {
         assert_eq!(
             expanded(&format!("ingot serve n --port 2 --config {config}")),
             format!("ingot serve n --port 2 {rest}")
+        );
+        assert!(
+            !expanded(&format!("ingot serve --enable-prefix-caching --config {config}")).contains("--no-")
         );
     }
 }

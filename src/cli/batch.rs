@@ -36,8 +36,9 @@ impl Batch {
     }
 
     pub fn run(&self, service: &Arc<Service>) -> Result<()> {
+        let text = self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0);
         let lines =
-            self.0.split(|&byte| byte == b'\n').zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty());
+            text.split(|&byte| byte == b'\n').zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty());
         let total = lines.clone().count();
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {eta} left")?;
         let progress = ProgressBar::new(total as u64).with_style(style);

@@ -48,7 +48,7 @@ fn in_a_file_of_requests_a_bad_line_fails_alone() {
     let chat = json!({"custom_id": "c", "body": {"messages": user("Hi"), "max_tokens": 2}});
     let many = json!({"prompt": "Hi", "n": 4, "max_tokens": 2});
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, format!("{chat}\n{{broken\n\n{many}\n{{\"prompt\": [999]}}\n{many}")).unwrap();
+    fs::write(&file, format!("\u{feff}{chat}\r\n{{broken\n\n{many}\n{{\"prompt\": [999]}}\n{many}")).unwrap();
 
     let no_queue = ["--max-num-seqs", "4", "--max-num-queued-reqs", "0"];
     let output = ingot("generate").args(no_queue).arg("--requests").arg(file.path()).output().unwrap();

@@ -109,7 +109,10 @@ fn special_tokens(folder: &Path, tokenizer_config: &Value) -> Result<Map<String,
 fn read_optional(path: &Path) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        result => {
+            let text = result.with_context(|| format!("cannot read {}", path.display()))?;
+            Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+        }
     }
 }
 

@@ -187,3 +187,12 @@ fn a_final_message_can_be_left_open() {
     check("<{{ messages[0].content }}>{{ 'next' if add_generation_prompt }}", open(), "< a,b ");
     check("<{{ messages[0].content | trim }}>", open(), "<a,b");
 }
+
+#[test]
+fn a_byte_order_mark_stays_out_of_the_prompt() {
+    let model = load(json!({
+        "chat_template.jinja": "\u{feff}{{ bos_token }}",
+        "tokenizer_config.json": "\u{feff}{\"bos_token\": \"<s>\"}",
+    }));
+    assert_eq!(render(&model, json!({})).unwrap(), "<s>");
+}
