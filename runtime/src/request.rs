@@ -13,7 +13,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// At least one.
     pub max_tokens: usize,
-    /// No stop token is drawn until this many others have been.
+    /// No stop token is drawn until this many others have been, unless nothing else is allowed.
     pub min_tokens: usize,
     pub stop_tokens: Vec<u32>,
     /// Its key is the sequence's seed.
@@ -77,12 +77,14 @@ pub enum Event {
         logprobs: Option<Logprobs>,
         finish: Option<Finish>,
     },
+    /// The request's own constraints cannot be met, so a retry would end the same way.
+    Unsatisfiable(String),
     Failed(String),
 }
 
 impl Event {
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Token { finish: Some(_), .. } | Self::Failed(_))
+        matches!(self, Self::Token { finish: Some(_), .. } | Self::Unsatisfiable(_) | Self::Failed(_))
     }
 }
 

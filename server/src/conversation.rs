@@ -89,6 +89,16 @@ impl Conversation {
         Self { messages, ..Self::default() }
     }
 
+    /// The final message's text, if the reply carries on in the same voice.
+    pub(crate) fn echo(&self) -> Result<String> {
+        let carries_on = |last: &&Message| last.role == "assistant" || !self.adds_generation_prompt();
+        self.messages.last().filter(carries_on).map_or(Ok(String::new()), Message::text)
+    }
+
+    fn adds_generation_prompt(&self) -> bool {
+        self.add_generation_prompt.unwrap_or(!self.continue_final_message)
+    }
+
     pub(crate) fn render(&self, model: &ModelText) -> Result<String> {
         /// Follows the final message's text, to show where the template's closing tokens begin.
         const CUT: &str = "CONTINUE_FINAL_MESSAGE_TAG";
@@ -100,7 +110,7 @@ impl Conversation {
             ));
         };
         require!(!self.messages.is_empty(), "messages", "is empty");
-        let add_generation_prompt = self.add_generation_prompt.unwrap_or(!self.continue_final_message);
+        let add_generation_prompt = self.adds_generation_prompt();
         let conflict = add_generation_prompt && self.continue_final_message;
         require!(!conflict, "continue_final_message", "cannot be combined with add_generation_prompt");
 

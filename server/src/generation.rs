@@ -120,9 +120,14 @@ impl Generation {
                 Event::Token { id, logprobs, finish } => {
                     return Ok(Some(self.read(index, at, id, logprobs, finish)));
                 }
-                Event::Failed(reason) => {
+                Event::Unsatisfiable(ref reason) | Event::Failed(ref reason) => {
                     choice.timeline.finish(Outcome::Error, metrics);
-                    return Err(Error::new(ErrorKind::Internal, reason));
+                    // Routers retry a 500 on other replicas.
+                    let is_ours = matches!(event, Event::Failed(_));
+                    return Err(Error::new(
+                        if is_ours { ErrorKind::Internal } else { ErrorKind::Invalid },
+                        reason,
+                    ));
                 }
             }
         }

@@ -14,6 +14,9 @@ use crate::text::{ModelText, Tokenizer};
 /// Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
 const GREEDY_BELOW: f32 = 1e-5;
 
+/// A repetition penalty beyond this, or its reciprocal, could overflow a logit and would change no draw.
+const STRONGEST_PENALTY: f32 = 1e20;
+
 /// The fields have the names and meanings of vLLM's. An absent sampling value takes the model's default, or
 /// else the neutral one.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -71,11 +74,6 @@ impl SamplingParams {
     /// All of a request that does not depend on its prompt, seed or grammar.
     pub(crate) fn to_request(&self, model: &ModelText) -> Result<Request> {
         self.check_lists()?;
-        require!(
-            self.min_tokens == 0 || self.format.is_none(),
-            "min_tokens",
-            "cannot apply to structured output"
-        );
         // A grammar that has been satisfied allows nothing else.
         let stops_at_eos = !self.ignore_eos || self.format.is_some();
         let eos = if stops_at_eos { model.eos.as_slice() } else { &[] };
@@ -148,6 +146,7 @@ impl SamplingParams {
         for (param, penalty) in [("presence_penalty", presence), ("frequency_penalty", frequency)] {
             require!((-2.0..=2.0).contains(&penalty), param, "must be in [-2, 2], not {penalty}");
         }
+        let repetition = repetition.clamp(STRONGEST_PENALTY.recip(), STRONGEST_PENALTY);
         Ok(Penalties { repetition, presence, frequency })
     }
 

@@ -117,3 +117,15 @@ fn a_call_can_be_required_or_named_without_a_parser() {
     let (status, refusal) = server.post(CHAT, &with_tools());
     assert_eq!((status, &refusal["error"]["param"]), (400, &json!("tool_choice")));
 }
+
+#[test]
+fn echo_repeats_the_message_that_the_reply_continues() {
+    let server = Server::start(&[]);
+    let asked = with(&saying("b"), json!({"messages": user("Hi"), "echo": true}));
+    let messages = json!([user("Hi")[0], {"role": "assistant", "content": "a"}]);
+    let continued = with(&asked, json!({"messages": messages, "continue_final_message": true}));
+    for (body, content) in [(asked, "b"), (continued, "ab")] {
+        assert_eq!(server.ok(CHAT, &body)["choices"][0]["message"]["content"], content);
+        assert_eq!(joined(&server.stream(CHAT, &body), "/choices/0/delta/content"), content);
+    }
+}

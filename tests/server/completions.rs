@@ -129,6 +129,11 @@ fn stop_tokens_end_a_completion_but_not_before_min_tokens() {
         json!({"index": 0, "text": "", "logprobs": null, "finish_reason": "stop", "stop_reason": null})
     );
     assert_eq!(tokens(&server, &with(&eager, json!({"min_tokens": 3}))).len(), 4);
+    assert_eq!(tokens(&server, &with(&eager, json!({"min_tokens": 3, "allowed_token_ids": [EOS]}))), [EOS]);
+    for (regex, text) in [("é+", "ééé"), ("é", "é")] {
+        let constrained = with(&eager, json!({"min_tokens": 6, "guided_regex": regex}));
+        assert_eq!(server.complete(&constrained)["text"], text);
+    }
 
     let endless = with(&eager, json!({"ignore_eos": true, "max_tokens": 2}));
     assert_eq!(server.complete(&endless)["text"], "");
@@ -144,6 +149,7 @@ fn stop_tokens_end_a_completion_but_not_before_min_tokens() {
 #[test]
 fn penalties_and_bans_change_what_is_drawn() {
     let server = Server::start(&[]);
+    server.complete(&json!({"prompt": Vec::from_iter(0..320), "repetition_penalty": 1e-44}));
     let distinct = |more| tokens(&server, &with(&greedy(150), more)).into_iter().collect::<HashSet<_>>();
     let plain = distinct(json!({}));
     for penalty in

@@ -48,6 +48,7 @@ fn a_bad_value_is_refused_by_name() {
         [{"suffix": "end"}, "suffix"],
         [{"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"],
         [{"guided_regex": "a", "guided_choice": ["a"]}, "only one"],
+        [{"guided_choice": ["a"], "allowed_token_ids": [5]}, "allow no token"],
         [{"guided_regex": "("}, "cannot constrain"],
         [{"guided_grammar": "root ::= ["}, "cannot constrain"],
         [{"guided_json": {"type": "banana"}}, "cannot constrain"],
@@ -93,6 +94,7 @@ fn a_wrong_shape_is_a_400_that_names_its_field() {
     let harmless =
         json!({"prompt": "Hi", "unknown": [1], "stop": null, "echo": null, "use_beam_search": false});
     check(&server, COMPLETIONS, harmless, "Bad Request", cases);
+    assert_eq!(server.send("POST", COMPLETIONS, "", "\u{feff}{\"prompt\": \"a\"}").finish().0, 200);
     for body in [
         "",
         "{",

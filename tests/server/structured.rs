@@ -65,3 +65,19 @@ fn output_follows_a_regex_a_choice_or_a_grammar() {
         assert!(texts.iter().all(|text| ["1/x", "2/x", "1//", "2//"].contains(&text.as_str())), "{texts:?}");
     }
 }
+
+#[test]
+fn a_whitespace_pattern_sets_the_spacing_of_json() {
+    let server = Server::start(&[]);
+    let schema = json!({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2});
+    let spaced = |pattern| {
+        texts(&server, json!({"structured_outputs": {"json": schema, "whitespace_pattern": pattern}}))
+    };
+    assert_eq!(spaced(""), ["[1,1]"; 8]);
+    let tabbed = spaced(r"\t?");
+    assert!(tabbed.iter().any(|text| text.contains('\t')), "{tabbed:?}");
+    assert!(
+        tabbed.iter().all(|text| text.replace('\t', "") == "[1,1]" && !text.contains("\t\t")),
+        "{tabbed:?}"
+    );
+}

@@ -120,7 +120,10 @@ impl Worker {
                         self.scheduler.allow(id, mask);
                     }
                     Err(error) => {
-                        client.send(Instant::now(), Event::Failed(format!("the grammar failed: {error:#}")));
+                        client.send(
+                            Instant::now(),
+                            Event::Unsatisfiable(format!("the grammar failed: {error:#}")),
+                        );
                         self.forget(id);
                     }
                 }

@@ -38,6 +38,8 @@ pub struct Sequence {
     allowed: Option<Vec<u32>>,
     /// What the grammar allows next, once that is known.
     grammar_mask: Option<Vec<u32>>,
+    /// The masks and bans of the latest draw rule out every token.
+    cornered: bool,
 }
 
 impl Sequence {
@@ -60,6 +62,7 @@ impl Sequence {
             edits,
             allowed: request.allowed_tokens.take().map(|tokens| bit_set(&tokens, capacity.vocabulary)),
             grammar_mask: None,
+            cornered: false,
             request,
         }))
     }
@@ -163,8 +166,20 @@ impl Sequence {
     }
 
     fn add_draw(&mut self, step: &mut Step) {
+        let mask = self.add_mask(&mut step.masks);
+        let leaves_a_token = |banned: &[u32]| {
+            mask.is_none_or(|start| members(&step.masks[start..]).any(|token| !banned.contains(&token)))
+        };
+        let mut banned = self.bad_word_endings();
+        self.cornered = !leaves_a_token(&banned);
+        if self.length() - self.prompt_length < self.request.min_tokens {
+            let with_stops = [banned.as_slice(), &self.request.stop_tokens].concat();
+            if leaves_a_token(&with_stops) {
+                banned = with_stops;
+            }
+        }
         let first_edit = step.edits.len();
-        self.edits.write(self.banned_tokens(), &mut step.edits);
+        self.edits.write(banned, &mut step.edits);
         let key = mix(mix(self.request.draw.key).wrapping_add(self.length() as u64));
         let output = Output {
             row: step.tokens.len() - 1,
@@ -172,20 +187,17 @@ impl Sequence {
             forced: None,
             logprobs: self.request.logprobs,
             edits: first_edit..step.edits.len(),
-            mask: self.add_mask(&mut step.masks),
+            mask,
         };
         self.latest_output = step.outputs.len() as u32;
         self.draws_in_flight += 1;
         step.outputs.push(output);
     }
 
-    fn banned_tokens(&self) -> Vec<u32> {
-        let too_early = self.length() - self.prompt_length < self.request.min_tokens;
-        let mut banned = if too_early { self.request.stop_tokens.clone() } else { Vec::new() };
+    fn bad_word_endings(&self) -> Vec<u32> {
         let output = &self.tokens[self.prompt_length..];
         let words = self.request.bad_words.iter().filter_map(|word| word.split_last());
-        banned.extend(words.filter(|(_, start)| output.ends_with(start)).map(|(last, _)| last));
-        banned
+        words.filter(|(_, start)| output.ends_with(start)).map(|(&last, _)| last).collect()
     }
 
     fn add_mask(&mut self, masks: &mut Vec<u32>) -> Option<usize> {
@@ -201,7 +213,10 @@ impl Sequence {
     /// Takes the result of the oldest output in flight.
     pub(super) fn commit(&mut self, sample: Sample) -> Option<Event> {
         let Some(id) = sample.token else {
-            return Some(Event::Failed("the logits were not finite, or the request allowed no token".into()));
+            return Some(match self.cornered {
+                true => Event::Unsatisfiable("the request's constraints together allow no token".into()),
+                false => Event::Failed("the logits were not finite".into()),
+            });
         };
         let scores = self.prompt_length - 1;
         if self.request.prompt_logprobs.is_some() && self.prompt_logprobs.len() < scores {
@@ -232,6 +247,13 @@ fn bit_set(tokens: &[u32], vocabulary: usize) -> Vec<u32> {
         words[token as usize / 32] |= 1 << (token % 32);
     }
     words
+}
+
+fn members(bit_set: &[u32]) -> impl Iterator<Item = u32> {
+    let words = bit_set.iter().zip(0..).filter(|&(&word, _)| word != 0);
+    words.flat_map(|(word, index)| {
+        (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
+    })
 }
 
 /// One round of splitmix64.

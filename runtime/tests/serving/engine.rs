@@ -62,7 +62,7 @@ async fn read(mut updates: Updates) -> (Vec<u32>, Option<String>) {
     while let Some(update) = updates.next().await {
         match update.event {
             Event::Token { id, .. } => tokens.push(id),
-            Event::Failed(reason) => return (tokens, Some(reason)),
+            Event::Unsatisfiable(reason) | Event::Failed(reason) => return (tokens, Some(reason)),
             _ => {}
         }
     }

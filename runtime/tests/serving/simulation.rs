@@ -82,7 +82,7 @@ fn every_request_finishes_once_with_its_own_answer_and_no_page_leaks() {
                     entry.received.1.extend(scores.iter().map(|score| score.chosen))
                 }
                 Event::Token { id, .. } => entry.received.0.push(*id),
-                Event::Failed(reason) => panic!("{reason}"),
+                Event::Unsatisfiable(reason) | Event::Failed(reason) => panic!("{reason}"),
             }
             if event.is_last() {
                 assert_eq!(entry.received, entry.expected);

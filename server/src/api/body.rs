@@ -24,7 +24,6 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("functions", "[]"),
     ("audio", "null"),
     ("modalities", r#"["text"]"#),
-    ("guided_whitespace_pattern", "null"),
     ("structural_tag", "null"),
 ];
 
@@ -33,6 +32,7 @@ pub struct Body<'a>(BTreeMap<String, &'a RawValue>);
 
 impl<'a> Body<'a> {
     pub fn parse(json: &'a [u8]) -> Result<Self> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(|error| {
             Error::new(ErrorKind::Malformed, format!("the body is not a JSON object: {error}"))
         })?;

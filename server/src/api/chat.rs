@@ -31,7 +31,6 @@ pub(super) fn start(
     arrived: Instant,
 ) -> Result<Reply> {
     let fields: Fields = body.read()?;
-    require!(!fields.echo, "echo", "is not supported in a chat");
     require!(fields.logprobs || fields.top_logprobs == 0, "top_logprobs", "needs logprobs to be true");
     params.logprobs = fields.logprobs.then_some(fields.top_logprobs);
     params.max_tokens = fields.max_completion_tokens.or(params.max_tokens);
@@ -40,6 +39,7 @@ pub(super) fn start(
     let conversation: Conversation = body.read()?;
     let tool_use = body.read::<tools::Fields>()?.apply(&conversation.tools, &service.options, &mut params)?;
     let (prompt, thinking) = service.encode_chat(&conversation, &params)?;
+    let echo = if fields.echo { conversation.echo()? } else { String::new() };
     let reports_prompt_logprobs = params.prompt_logprobs.is_some();
     let generation = service.submit(vec![prompt], params, thinking, arrived)?;
 
@@ -47,6 +47,7 @@ pub(super) fn start(
         |_| (ReasoningSplitter::new(thinking), tool_use.map(|it| ToolCallSplitter::new(it.format)));
     let writer = ChatWriter {
         splitters: (0..generation.choices()).map(splitters).collect(),
+        echo,
         stream: options.stream,
         logprobs: fields.logprobs,
         include_reasoning: fields.include_reasoning.unwrap_or(true),
@@ -58,6 +59,8 @@ pub(super) fn start(
 pub(super) struct ChatWriter {
     /// For each choice.
     splitters: Vec<(ReasoningSplitter, Option<ToolCallSplitter>)>,
+    /// Opens each choice's content.
+    echo: String,
     stream: bool,
     logprobs: bool,
     include_reasoning: bool,
@@ -113,10 +116,13 @@ impl ChatWriter {
         let (reasoning_splitter, call_splitter) = &mut self.splitters[part.index];
         let is_last = part.finish.is_some();
         let (reasoning, answer) = reasoning_splitter.push(std::mem::take(&mut part.text), is_last);
-        let (content, mut calls) = match call_splitter {
+        let (mut content, mut calls) = match call_splitter {
             Some(splitter) => splitter.push(&answer, is_last),
             None => (answer, Vec::new()),
         };
+        if is_first {
+            content.insert_str(0, &self.echo);
+        }
         calls.retain(|call| self.tool_use.is_some_and(|tool_use| call.index < tool_use.most_calls));
 
         let says_something_else = !reasoning.is_empty() || !calls.is_empty();

@@ -1,7 +1,7 @@
 //! The three spellings of structured output: OpenAI's, vLLM's, and vLLM's older `guided_` fields.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::OutputFormat;
 use crate::error::{Error, Result, require};
@@ -14,6 +14,7 @@ pub struct Fields {
     guided_regex: Option<String>,
     guided_choice: Option<Vec<String>>,
     guided_grammar: Option<String>,
+    guided_whitespace_pattern: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -37,14 +38,13 @@ struct StructuredOutputs {
     choice: Option<Vec<String>>,
     grammar: Option<String>,
     structural_tag: Option<Value>,
-    whitespace_pattern: Option<Value>,
+    whitespace_pattern: Option<String>,
 }
 
 impl Fields {
     pub fn into_format(self) -> Result<Option<OutputFormat>> {
         let named = self.structured_outputs.unwrap_or_default();
         require!(named.structural_tag.is_none(), "structural_tag", "is not supported");
-        require!(named.whitespace_pattern.is_none(), "whitespace_pattern", "is not supported");
 
         let mut formats = Vec::from_iter(match self.response_format {
             None | Some(ResponseFormat::Text) => None,
@@ -65,6 +65,11 @@ impl Fields {
             "structured_outputs",
             "and its other spellings may name only one constraint"
         );
+        if let Some(pattern) = named.whitespace_pattern.or(self.guided_whitespace_pattern)
+            && let [OutputFormat::JsonSchema(Value::Object(keywords))] = &mut formats[..]
+        {
+            keywords.insert("x-guidance".into(), json!({"whitespace_pattern": pattern}));
+        }
         Ok(formats.pop())
     }
 }
