@@ -1,24 +1,24 @@
-//! Generates every launch of a plan, and compiles each distinct source once.
+//! Generates every launch of a plan, and the distinct sources that they run.
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ingot_ir::launch::{AttentionWork, DeviceCode, Launch, ScheduleCode};
 use ingot_ir::plan::Schedule;
-use ingot_ir::{DType, Function, Op, Plan, Target};
+use ingot_ir::{DType, Function, Op, Plan, Target, Value};
 use itertools::Itertools;
-use rayon::prelude::*;
 
 use crate::attention::Attention;
 use crate::loops;
 use crate::matmul::Matmul;
 use crate::matmul::tiling::Tiling;
-use crate::nvrtc::{Compiled, Nvrtc};
 use crate::program::Source;
 use crate::sampling::Sampling;
 
 /// Picks one of a matmul's tilings, which come most promising first.
 pub type Chooser<'a> = &'a dyn Fn(&Matmul, &[Tiling]) -> Tiling;
+
+pub const BEST: Chooser = &|_, tilings| tilings[0];
 
 /// A plan's CUDA sources, and its launches of them.
 pub struct Generated {
@@ -26,66 +26,6 @@ pub struct Generated {
     pub sources: Vec<String>,
     /// Has no cubins yet.
     pub code: DeviceCode,
-}
-
-/// Compiles a plan's kernels, in parallel. It needs no GPU.
-pub fn compile(plan: &Plan, target: &Target, nvrtc: &Nvrtc) -> Result<DeviceCode> {
-    compile_as(plan, target, target.sm.context("the CPU needs no device code")?, nvrtc)
-}
-
-/// Builds the kernels of `target` for a card of compute capability `sm`, so that one card can test another's.
-pub fn compile_as(plan: &Plan, target: &Target, sm: u32, nvrtc: &Nvrtc) -> Result<DeviceCode> {
-    let Generated { sources, code } = generate(plan, target, &|_, tilings| tilings[0])?;
-    let cubins =
-        sources.par_iter().with_max_len(1).map(|source| Ok(compile_source(source, sm, nvrtc)?.cubin));
-    Ok(DeviceCode { cubins: cubins.collect::<Result<_>>()?, ..code })
-}
-
-/// The log holds ptxas's report of registers, shared memory and spills.
-pub fn compile_source(source: &str, sm: u32, nvrtc: &Nvrtc) -> Result<Compiled> {
-    let architecture = format!("--gpu-architecture=sm_{sm}{}", if sm == 90 { "a" } else { "" });
-    let options = [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
-    let t = std::time::Instant::now(); // EXPERIMENT
-    let r = nvrtc.compile(
-        source,
-        ingot_kernels::HEADERS,
-        &options
-            .map(String::from)
-            .into_iter()
-            .chain(std::env::var("DEFS").unwrap_or_default().split_whitespace().map(|d| format!("-D{d}")))
-            .collect_vec(),
-    ); // EXPERIMENT
-    if let Ok(dir) = std::env::var("DUMP") {
-        let name = source
-            .lines()
-            .rev()
-            .nth(1)
-            .unwrap()
-            .trim()
-            .replace([' ', '<', '>', ',', '(', ')', ';'], "_")
-            .split("_step")
-            .next()
-            .unwrap()
-            .to_owned()
-            + &source.len().to_string();
-        std::fs::write(format!("{dir}/{name}.cu"), source)?;
-        if let Ok(r) = &r {
-            std::fs::write(format!("{dir}/{name}.cubin"), &r.cubin)?;
-            eprintln!(
-                "{name} {:?} {}",
-                t.elapsed(),
-                r.log
-                    .lines()
-                    .filter(|l| l.contains("Used")
-                        || l.contains("serial")
-                        || l.contains("warn")
-                        || (l.contains("spill") && !l.contains(" 0 bytes spill st")))
-                    .join(" ")
-                    .replace("ptxas info    :", "")
-            );
-        }
-    } // EXPERIMENT
-    r
 }
 
 pub fn generate(plan: &Plan, target: &Target, choose: Chooser) -> Result<Generated> {
@@ -135,17 +75,24 @@ impl Generator<'_> {
 
         // All layers share one list of items, so it must suit the least capable.
         let works = attentions.iter().map(Attention::work);
-        let attention = works.min_by_key(|work| work.prefill_tokens).unwrap_or(AttentionWork {
-            decode_items: 1,
-            unsplit_tokens: usize::MAX,
-            decode_granule: 1,
-            prefill_tokens: bucket.tokens,
-        });
-        let workspaces =
-            attentions.iter().map(|layer| layer.workspace(attention.decode_items + bucket.outputs));
-        for (scratch_bytes, counters) in workspaces.chain([(self.sampling.scratch_bytes(bucket), 1)]) {
-            self.code.scratch_bytes = self.code.scratch_bytes.max(scratch_bytes);
-            self.code.counters = self.code.counters.max(counters);
+        let attention = works
+            .reduce(|a, b| AttentionWork {
+                decode_items: a.decode_items.min(b.decode_items),
+                prefill_tokens: a.prefill_tokens.min(b.prefill_tokens),
+                ..a
+            })
+            .unwrap_or(AttentionWork {
+                decode_items: 1,
+                unsplit_tokens: usize::MAX,
+                decode_granule: 1,
+                prefill_tokens: bucket.tokens,
+            });
+        let code = &mut self.code;
+        code.scratch_bytes = code.scratch_bytes.max(self.sampling.scratch_bytes(bucket));
+        for layer in &attentions {
+            let (mailbox_bytes, counters) = layer.workspace(attention.decode_items + bucket.outputs);
+            (code.mailbox_bytes, code.counters) =
+                (code.mailbox_bytes.max(mailbox_bytes), code.counters.max(counters));
         }
         Ok(ScheduleCode {
             preamble,
@@ -165,7 +112,7 @@ impl Generator<'_> {
     }
 }
 
-fn checked_anchor(kernel: &Function) -> Result<Option<ingot_ir::Value>> {
+fn checked_anchor(kernel: &Function) -> Result<Option<Value>> {
     let anchor = kernel.anchor();
     let dtype = anchor.map(|anchor| kernel[kernel[anchor].operands[0]].ty.dtype);
     ensure!(

@@ -9,7 +9,7 @@ use crate::emit::{MOST_LANES, Purpose, literal};
 use crate::program::{MainLoop, Program, Source};
 use crate::wgmma::{self, Form};
 
-const HEAD_SIZES: [usize; 2] = [64, 128];
+pub const HEAD_SIZES: [usize; 2] = [64, 128];
 
 /// The query heads that one decode block serves.
 const DECODE_HEADS: usize = 8;
@@ -84,10 +84,9 @@ impl<'a> Attention<'a> {
         }
     }
 
-    /// The scratch bytes and the counters that this many decode items need.
+    /// The mailbox bytes and the counters that this many decode items need.
     pub fn workspace(&self, items: usize) -> (usize, usize) {
-        let partial_bytes = (self.head + 4) * size_of::<f32>();
-        (items * self.query_heads * partial_bytes, items * self.blocks_per_item())
+        (items * self.query_heads * self.head * size_of::<u64>(), self.blocks_per_item())
     }
 
     fn blocks_per_item(&self) -> usize {
@@ -97,6 +96,9 @@ impl<'a> Attention<'a> {
     /// Wide blocks finish a context sooner, and narrow ones overlap each other's starts and ends.
     fn decode_warps(&self) -> usize {
         let blocks = self.bucket.outputs * self.blocks_per_item();
+        if let Ok(w) = std::env::var("KVWARPS") {
+            return w.parse().unwrap();
+        } // EXPERIMENT
         if self.bucket.phase == Phase::Decode && blocks <= self.target.cores { 8 } else { 4 }
     }
 
@@ -110,12 +112,13 @@ impl<'a> Attention<'a> {
         // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
         let ahead = if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
-        // A mixed step may have few decodes or none, so its blocks loop rather than stand idle.
-        let loops = self.bucket.phase == Phase::Mixed;
-        let items = self.work().decode_items + if loops { 0 } else { self.bucket.outputs };
+        let ahead = std::env::var("KVAHEAD").map_or(ahead, |a| a.parse().unwrap()); // EXPERIMENT
+        // A mixed step may have few decodes or none, so it has few blocks, which claim items.
+        let claims = self.bucket.phase == Phase::Mixed;
+        let items = self.work().decode_items + if claims { 0 } else { self.bucket.outputs };
         program.finish(MainLoop {
             header: "attention_decode.cuh",
-            call: format!("decode_attention<{warps}, {ahead}, {loops}>"),
+            call: format!("decode_attention<{warps}, {ahead}, {claims}>"),
             declarations: String::new(),
             resident_blocks: RESIDENT_WARPS / warps,
             launch: Launch {

@@ -3,6 +3,7 @@
 mod assemble;
 mod attention;
 mod column;
+mod cubins;
 mod emit;
 mod loops;
 mod matmul;
@@ -11,7 +12,9 @@ mod program;
 mod sampling;
 mod wgmma;
 
-pub use assemble::{Chooser, Generated, compile, compile_as, compile_source, generate};
+pub use assemble::{BEST, Chooser, Generated, generate};
+pub use attention::HEAD_SIZES;
+pub use cubins::{Builder, compile, compile_as};
 pub use matmul::Matmul;
 pub use matmul::tiling::{Engine, Tiling};
 pub use nvrtc::Nvrtc;

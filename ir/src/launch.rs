@@ -13,8 +13,10 @@ pub struct DeviceCode {
     pub schedules: Vec<ScheduleCode>,
     /// Whether the kernels are tuned to start before their predecessors end.
     pub overlaps: bool,
-    /// Working memory that attention and sampling share.
-    pub scratch_bytes: usize,
+    /// Sampling's working memory.
+ pub scratch_bytes: usize,
+ /// Where attention's blocks pass each other results. It must start with every bit set.
+ pub mailbox_bytes: usize,
     /// How many `u32` counters the kernels need, which must start at zero.
     pub counters: usize,
 }

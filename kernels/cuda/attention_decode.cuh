@@ -5,42 +5,13 @@
 // no barrier in its loop and leaves shared memory to its neighbours. The first slabs load before the previous
 // kernel ends. The newest token's key and value come through the generated prologue instead.
 #pragma once
-#include "attention.cuh"
+#include "attention_merge.cuh"
 
-// Attention over some of a context, for one query head.
-template <int HEAD> struct alignas(16) Partial {
+// What one warp leaves in shared memory for one query head.
+template <int HEAD> struct alignas(16) WarpResult {
   float weighted[HEAD];
   float peak, mass;
 };
-
-template <int LANES> struct Merged {
-  Vec<LANES> weighted;
-  float peak, mass;
-};
-
-// Merges `count` partials that lie `stride` apart, always in the same order.
-template <int LANES, int HEAD> INLINE Merged<LANES> merge(const Partial<HEAD>* partials, int count, int stride, int col) {
-  constexpr int BATCH = 8;
-  Merged<LANES> merged{{}, NO_PEAK, 0.0f};
-  for (int first = 0; first < count; first += BATCH) {
-    Merged<LANES> batch[BATCH];
-    float peak = merged.peak;
-    UNROLL for (int i = 0; i < BATCH; ++i) {
-      const Partial<HEAD>& partial = partials[least(first + i, count - 1) * stride];
-      batch[i] = {widen(fetch<LANES>(partial.weighted + col)), partial.peak, partial.mass};
-      peak = fmaxf(peak, batch[i].peak);
-    }
-    const Vec<1> kept{fast_exp2(merged.peak - peak)};
-    merged = {op::mul(merged.weighted, kept), peak, merged.mass * kept[0]};
-    UNROLL for (int i = 0; i < BATCH; ++i) {
-      if (first + i >= count) break;
-      const Vec<1> share{fast_exp2(batch[i].peak - peak)};
-      merged.weighted = op::add(merged.weighted, op::mul(batch[i].weighted, share));
-      merged.mass += batch[i].mass * share[0];
-    }
-  }
-  return merged;
-}
 
 // One warp's running attention. Queries are the rows of the scores and the columns of the output, so the
 // probabilities come out of one product laid out as the next one wants them.
@@ -96,13 +67,13 @@ template <class T, int HEAD> struct SlabWalker {
     }
   }
 
-  template <int HEADS> INLINE void finish(Partial<HEAD> (&partials)[HEADS]) const {
+  template <int HEADS> INLINE void finish(WarpResult<HEAD> (&results)[HEADS]) const {
     const float total = across_lanes<op::mean, 4>(mass);
-    if (t == 0 && g < HEADS) partials[g].peak = peak, partials[g].mass = total;
+    if (t == 0 && g < HEADS) results[g].peak = peak, results[g].mass = total;
     UNROLL for (int i = 0; i < 2; ++i)
       UNROLL for (int f = 0; f < HEAD / 16; ++f)
         if (2 * t + i < HEADS)
-          store<2>(partials[2 * t + i].weighted + f / 4 * 64 + 8 * g + f % 4 * 2, Vec<2>{weighted[f][i], weighted[f][2 + i]});
+          store<2>(results[2 * t + i].weighted + f / 4 * 64 + 8 * g + f % 4 * 2, Vec<2>{weighted[f][i], weighted[f][2 + i]});
   }
 };
 
@@ -112,22 +83,15 @@ template <int LANES, int WARP, int THREADS, class T, class F> INLINE void stage_
     store<LANES>(to + col, function(col)(NoInputs{}));
 }
 
-// Whether this block is the last of `blocks` to get here, in which case it sees all that the others wrote.
-INLINE bool arrives_last(u32& counter, int blocks) {
-  __syncthreads();
-  u32 earlier = 0;
-  if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(&counter), "r"(blocks - 1) : "memory");
-  return __syncthreads_or(earlier == blocks - 1);
-}
-
 // Each warp asks L2 for AHEAD more slabs while it waits.
-template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Step& step, const Program& program, int index) {
+template <int WARPS, int AHEAD, class Program, class Wait>
+INLINE void attend_item(const Step& step, const Program& program, int index, Wait wait) {
   using T = typename Program::Element;
   using Shape = AttentionShape<Program>;
   constexpr int HEAD = Shape::HEAD, HEADS = least(Shape::GROUP, 8), RUNS = ceil_div(Shape::GROUP, 8);
   constexpr int THREADS = 32 * WARPS, SLAB = SlabWalker<T, HEAD>::SLAB, STRIDE = SLAB * WARPS, LANES = Program::OUTPUT_LANES;
   __shared__ alignas(16) T queries[HEADS * HEAD], newest_key[HEAD], newest_value[HEAD];
-  __shared__ Partial<HEAD> partials[WARPS][HEADS];
+  __shared__ WarpResult<HEAD> results[WARPS][HEADS];
 
   const DecodeItem item = step.decode_items[index];
   const int kv_head = blockIdx.x / RUNS, first_head = kv_head * Shape::GROUP + blockIdx.x % RUNS * 8;
@@ -143,16 +107,16 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
   const int first_seen = Shape::first_seen(newest);
   int token = most(item.begin, first_seen / SLAB * SLAB) + SLAB * warp_id();
   const u32 first = locate(token);
-  u32 next = locate(token + STRIDE);
+  u32 next = locate(token + STRIDE), after = locate(token + 2 * STRIDE);
   walker.set_keys(stored(program.keys(), first, token));
   walker.set_values(stored(program.values(), first, token));
-  UNROLL for (int ahead = 1; ahead <= AHEAD; ++ahead) {
-    const u64 line = u64(locate(token + ahead * STRIDE)) * HEAD + lane_id() * 64;
-    if (token + ahead * STRIDE < stored_end && lane_id() * 64 < SLAB * HEAD)
-      prefetch_to_l2(program.keys() + line), prefetch_to_l2(program.values() + line);
-  }
+  const auto prefetch = [&](u32 row, int token) {
+    const u64 line = u64(row) * HEAD + lane_id() * 64;
+    if (token < stored_end && lane_id() * 64 < SLAB * HEAD) prefetch_to_l2(program.keys() + line), prefetch_to_l2(program.values() + line);
+  };
+  UNROLL for (int ahead = 1; ahead <= AHEAD; ++ahead) prefetch(locate(token + ahead * STRIDE), token + ahead * STRIDE);
   program.prefetch();
-  if (index == blockIdx.y) await_predecessor(step);
+  wait();
 
   stage_columns<Program::QUERY_LANES, 0, THREADS>(queries, heads * HEAD, [&](int col) { return program.query(step, item.row, first_head * HEAD + col); });
   if (item.end == item.length) {
@@ -176,41 +140,54 @@ template <int WARPS, int AHEAD, class Program> INLINE void attend_item(const Ste
     walker.accumulate(scores);
     if (!goes_on) break;
     walker.set_values(stored(program.values(), next, token + STRIDE));
-    next = locate(token + 2 * STRIDE);
+    #ifndef NOPF // EXPERIMENT
+    prefetch(after, token + 2 * STRIDE);
+#endif // EXPERIMENT
+    next = after;
+    after = locate(token + 3 * STRIDE);
   }
   MARK(2);
-  walker.finish(partials[warp_id()]);
+  walker.finish(results[warp_id()]);
   __syncthreads();
   MARK(3);
 
-  const auto for_each_output = [&](auto visit) {
-    for (u32 col = threadIdx.x * LANES; col < heads * HEAD; col += THREADS * LANES) visit(col / HEAD, col % HEAD);
-  };
-  const auto output = [&](int head, int col, Merged<LANES> merged) {
-    const Attended<LANES> attended{op::mul(merged.weighted, Vec<1>{fast_reciprocal(merged.mass)})};
-    program.output(step, item.row, (first_head + head) * HEAD + col)(attended);
-  };
-  Partial<HEAD>* const shared_out = reinterpret_cast<Partial<HEAD>*>(step.scratch) + first_head;
-  for_each_output([&](int head, int col) {
-    const auto merged = merge<LANES>(&partials[0][head], WARPS, HEADS, col);
-    if (item.items == 1) return output(head, col, merged);
-    Partial<HEAD>& partial = shared_out[index * Program::QUERY_HEADS + head];
-    store<LANES>(partial.weighted + col, merged.weighted);
-    if (col == 0) partial.peak = merged.peak, partial.mass = merged.mass;
-  });
+  // A context's last item collects the others, which were handed out before it.
+  for (u32 at = threadIdx.x * LANES; at < heads * HEAD; at += THREADS * LANES) {
+    Partial<LANES> warps[WARPS], all{{}, NO_PEAK, 0.0f};
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+      const WarpResult<HEAD>& result = results[warp][at / HEAD];
+      warps[warp] = {widen(fetch<LANES>(result.weighted + at % HEAD)), result.peak, result.mass};
+    }
+    all.absorb(warps);
+    const u32 col = first_head * HEAD + at;
+    if (item.end < item.length) {
+      post(step.mailbox + u64(index) * Shape::WIDTH + col, all);
+    } else {
+      collect(all, step.mailbox + u64(item.first_item) * Shape::WIDTH + col, index - item.first_item, Shape::WIDTH);
+      program.output(step, item.row, col)(Attended<LANES>{all.normalised()});
+    }
+  }
   MARK(4);
-  if (item.items == 1 || !arrives_last(step.counters[item.first_item * gridDim.x + blockIdx.x], item.items)) return;
-  for_each_output([&](int head, int col) {
-    output(head, col, merge<LANES>(shared_out + item.first_item * Program::QUERY_HEADS + head, item.items, Program::QUERY_HEADS, col));
-  });
 }
 
-// The grid is cached heads (times their runs of eight query heads) by items. If it may have fewer rows
-// than there are items, each block LOOPS.
-template <int WARPS, int AHEAD, bool LOOPS, class Program> INLINE void decode_attention(const Step& step, const Program& program) {
+// The grid is cached heads (times their runs of eight query heads) by items. If it may have fewer rows than
+// there are items, its blocks CLAIM them instead.
+template <int WARPS, int AHEAD, bool CLAIM, class Program> INLINE void decode_attention(const Step& step, const Program& program) {
   release_successor();
-  if (blockIdx.y >= step.header->decode_items) return sit_out(step);
-  int index = blockIdx.y;
-  do attend_item<WARPS, AHEAD>(step, program, index);
-  while (LOOPS && (index += gridDim.y) < step.header->decode_items);
+  const int items = step.header->decode_items;
+  if (blockIdx.y >= items) return sit_out(step);
+  if constexpr (!CLAIM) {
+    attend_item<WARPS, AHEAD>(step, program, blockIdx.y, [&] { await_predecessor(step); });
+  } else {
+    __shared__ int claimed;
+    await_predecessor(step);
+    while (true) {
+      // Each block's last claim fails, and the last of all wraps the counter back to zero.
+      if (threadIdx.x == 0) claimed = atomicInc(step.counters + blockIdx.x, items + least(items, gridDim.y) - 1);
+      __syncthreads();
+      const int index = claimed;
+      if (index >= items) return;
+      attend_item<WARPS, AHEAD>(step, program, index, [] {});
+    }
+  }
 }

@@ -31,25 +31,23 @@ template <int WARPS, class Program> INLINE void attend_rows(const Step& step, co
   copy_page(first_page);
 
   Softmax softmax;
-  uint4 queries[HEAD / 16];
   float weighted[HEAD / 2] = {};
   for (int page = first_page; page < pages; ++page) {
     await_copies<0>();
     __syncthreads();
     if (page + 1 < pages) copy_page(page + 1);
     if (first_row >= rows.count()) continue;
-    if (page == first_page) {
-      UNROLL for (int k = 0; k < HEAD / 16; ++k) queries[k] = load_matrices(shared_address(own(lane % 16, 2 * k + lane / 16)));
-    }
 
     const u32 keys = ring + page % 2 * 2 * PAGE_BYTES, values = keys + PAGE_BYTES;
     float scores[PAGE_TOKENS / 2] = {};
-    UNROLL for (int k = 0; k < HEAD / 16; ++k)
+    UNROLL for (int k = 0; k < HEAD / 16; ++k) {
+      const uint4 queries = load_matrices(shared_address(own(lane % 16, 2 * k + lane / 16)));
       UNROLL for (int n = 0; n < PAGE_TOKENS / 8; n += 2) {
         const uint4 pair = load_matrices(keys + swizzled<ROW_BYTES>(8 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-        mma<T>(scores + 4 * n, queries[k], pair.x, pair.y);
-        mma<T>(scores + 4 * n + 4, queries[k], pair.z, pair.w);
+        mma<T>(scores + 4 * n, queries, pair.x, pair.y);
+        mma<T>(scores + 4 * n + 4, queries, pair.z, pair.w);
       }
+    }
     Softmax::mask(scores, rows.item, first_row, page * PAGE_TOKENS);
     softmax.update(scores);
     softmax.rescale(weighted);

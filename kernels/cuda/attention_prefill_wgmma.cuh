@@ -30,7 +30,7 @@ template <int KEYS, int HEAD, int STAGES> struct TileRing {
   // `page_rows` are the first rows, in the map, of the tile's pages.
   INLINE void fill(u32 ring, u32 tile, int unit, const TensorMap& map, const int (&page_rows)[KEYS / PAGE_TOKENS]) {
     announce(tile, unit, TILE_BYTES);
-    UNROLL for (int page = rows.template first_tile<KEYS>() * (KEYS / PAGE_TOKENS); page < KEYS / PAGE_TOKENS; ++page)
+    UNROLL for (int page = 0; page < KEYS / PAGE_TOKENS; ++page)
       UNROLL for (int box = 0; box < HEAD / 64; ++box)
         copy_box(ring + offset(tile) + box * BOX_BYTES + page * PAGE_TOKENS * 128, map, page_rows[page], 64 * box, full[tile % STAGES]);
   }
@@ -53,10 +53,10 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     const int units = PrefillRows<Program>::units(step);
     u32 tile = 0;
     // Each unit is followed by one claim, so the last claim wraps the counter back to zero.
-    for (int unit = blockIdx.x; unit < units; unit = gridDim.x + atomicInc(step.counters, units - 1)) {
+    ROLLED for (int unit = blockIdx.x; unit < units; unit = gridDim.x + atomicInc(step.counters, units - 1)) {
       const PrefillRows<Program> rows(step, unit);
       const int last_page = (rows.length() - 1) / PAGE_TOKENS;
-      for (int page = 0; page <= last_page; page += KEYS / PAGE_TOKENS, ++tile) {
+      ROLLED for (int page = rows.template first_tile<KEYS>() * (KEYS / PAGE_TOKENS); page <= last_page; page += KEYS / PAGE_TOKENS, ++tile) {
         int page_rows[KEYS / PAGE_TOKENS];
         UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; ++i)
           page_rows[i] = rows.cache_row(step.pages + rows.item.pages, least(page + i, last_page) * PAGE_TOKENS, rows.kv_head);

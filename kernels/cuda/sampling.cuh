@@ -51,7 +51,9 @@ INLINE float gumbel_noise(u64 key, int token) {
   u64 z = key + token * 0x9e3779b97f4a7c15ull;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
   z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-  return -__logf(-log1pf(-(float(u32((z ^ z >> 31) >> 32)) + 0.5f) * 0x1p-32f));
+  // The largest draws round to 1, whose noise would be −∞.
+  const float uniform = fminf((float(u32((z ^ z >> 31) >> 32)) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+  return -__logf(-log1pf(-uniform));
 }
 
 // Orders tokens by logit, and then by lowest id.
@@ -169,7 +171,7 @@ template <int VOCABULARY> struct LogitRow {
       const Survey likelier = survey_again(nextafterf(pivot, INFINITE));
       const bool is_kept = (output.top_k == 0 || likelier.count < output.top_k) && likelier.mass < allowed_mass &&
                            __expf((pivot - all.peak) * cold) >= output.min_p;
-      if (is_kept) break;
+      if (is_kept || likelier.logit <= pivot) break;
       winner = likelier;
     }
     return winner.token;
@@ -248,7 +250,7 @@ template <int VOCABULARY, int BLOCKS, int PARTS> INLINE void pick_tokens(const S
 
   const Survey* surveys = reinterpret_cast<const Survey*>(step.scratch) + blockIdx.x * parts;
   const Survey all = across_block(threadIdx.x < parts ? surveys[threadIdx.x] : Survey{}, row.coldness());
-  const bool can_draw = all.mass > 0 && all.peak > -INFINITE;
+  const bool can_draw = all.mass > 0 && all.token < VOCABULARY;
   const int token = !can_draw ? -1 : output.forced >= 0 ? output.forced : row.draw(output, all);
   if (threadIdx.x == 0) step.sampled[blockIdx.x] = most(token, 0), report.token = token;
   if (!can_draw || output.top_logprobs < 0) return;

@@ -10,7 +10,7 @@ struct alignas(16) DecodeItem {
   int row, pages, length;
   int begin, end;
   // The sequence's items are consecutive.
-  int first_item, items;
+  int first_item;
 };
 
 // Consecutive tokens of a sequence that brings several.
@@ -50,7 +50,7 @@ struct Header {
 };
 
 // The addresses are fixed for a bucket. All that they hold is uploaded before the step's first kernel, and
-// may be read before `await_predecessor`, except for `token_ids` and the three that follow `pages`.
+// may be read before `await_predecessor`, except for `token_ids` and those that follow `pages`.
 struct Step {
   const Header* header;
   int* token_ids;
@@ -63,6 +63,8 @@ struct Step {
   // The previous step's tokens.
   int* sampled;
   float* scratch;
+  // Every bit is set between kernels.
+  u64* mailbox;
   // Zero between kernels.
   u32* counters;
   // Where this launch notes the time at which its predecessor had ended.

@@ -10,6 +10,7 @@ macro_rules! headers {
 pub const HEADERS: &[(&str, &str)] = headers![
     "attention.cuh",
     "attention_decode.cuh",
+    "attention_merge.cuh",
     "attention_prefill.cuh",
     "attention_prefill_mma.cuh",
     "attention_prefill_wgmma.cuh",

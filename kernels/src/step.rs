@@ -13,8 +13,7 @@ pub struct DecodeItem {
     pub begin: u32,
     pub end: u32,
     pub first_item: u32,
-    pub items: u32,
-    pub padding: u32,
+    pub padding: [u32; 2],
 }
 
 #[repr(C, align(16))]
@@ -84,6 +83,7 @@ pub struct Step {
     pub pages: u64,
     pub sampled: u64,
     pub scratch: u64,
+    pub mailbox: u64,
     pub counters: u64,
     pub began: u64,
 }

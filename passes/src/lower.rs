@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use anyhow::{Context, Result, bail, ensure};
 use ingot_ir::plan::{CacheLayout, Call, Part, Place, Recipe, Schedule, Source};
-use ingot_ir::{Bucket, DType, Function, Module, Op, Plan, Value};
+use ingot_ir::{Bucket, DType, Function, Input, Module, Op, Plan, Value};
 
 use crate::memory::Arena;
 
@@ -16,6 +16,8 @@ pub struct PlanBuilder {
     kernels: HashMap<Function, usize>,
     /// By the number that the model gave the cache.
     caches: HashMap<usize, usize>,
+    /// The rows of the shortest table that token ids index.
+    embedded_tokens: Option<usize>,
 }
 
 impl PlanBuilder {
@@ -32,6 +34,8 @@ impl PlanBuilder {
                 let known = places.get(&argument).copied();
                 arguments.push(known.map_or_else(|| self.place_external(main, argument, kernel, param), Ok)?);
             }
+
+            self.note_tables(kernel, &arguments);
 
             let mut values: Vec<Value> =
                 main.users(call).filter(|&user| matches!(main[user].op, Op::Result(_))).collect();
@@ -54,6 +58,11 @@ impl PlanBuilder {
         let &[logits] = &main.results[..] else { bail!("a model must return only its logits") };
         let ty = main[logits].ty;
         ensure!(ty.dtype == DType::F32, "a model's logits must be f32, not {}", ty.dtype);
+        ensure!(
+            self.embedded_tokens.is_none_or(|rows| rows >= ty.cols),
+            "a model has logits for {} tokens but embeds fewer",
+            ty.cols
+        );
         self.plan.vocabulary = ty.cols;
         self.plan.arena_bytes = self.plan.arena_bytes.max(arena.bytes());
         let logits = arena.ranges[&logits].start;
@@ -63,6 +72,17 @@ impl PlanBuilder {
 
     pub fn finish(self) -> Plan {
         self.plan
+    }
+
+    /// Nothing checks an index on a GPU, so the plan records what its tables can take.
+    fn note_tables(&mut self, kernel: &Function, arguments: &[Place]) {
+        for (_, gather) in kernel.nodes().filter(|(_, node)| node.op == Op::Gather) {
+            let limit = match arguments[gather.operands[1].index()] {
+                Place::Input(Input::TokenIds) => &mut self.embedded_tokens,
+                _ => &mut self.plan.positions,
+            };
+            *limit = limit.iter().copied().chain(kernel[gather.operands[0]].ty.fixed_rows()).min();
+        }
     }
 
     /// `kernel` takes `value` as `param`.

@@ -92,6 +92,11 @@ impl Optimised {
             Pass::Canonicalise => *module = canonicalise::run(module, fired),
             Pass::Merge => *module = merge::run(module, fired),
             Pass::Specialise => {
+                ensure!(
+                    module.bucket.is_none_or(|bound| Some(bound) == bucket),
+                    "the module already has another bucket"
+                );
+
                 *module = specialise::run(module, bucket.context("no bucket was given")?, fired)
             }
             Pass::Rewrite => *module = rewrite::run(module, bound?, target, fired),

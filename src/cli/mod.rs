@@ -28,8 +28,7 @@ enum Command {
     Compile(compile::Args),
     /// Run compiler passes on IR text
     Opt(opt::Args),
-    /// Time a model's steps
-    #[command(subcommand)]
+    /// Time a model's steps, or kernels on their own
     Bench(bench::Args),
 }
 

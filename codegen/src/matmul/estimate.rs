@@ -1,9 +1,9 @@
 //! Estimates the time of a tiling, to rank it against the others.
 //!
-//! The constants are fitted to `benches/tilings` on an H100. They describe a kernel in a chain of others, so
+//! The constants are fitted to the `tilings` benchmark on an H100. They describe a kernel in a chain of others, so
 //! they are not the hardware's own figures.
 
-use ingot_ir::Target;
+use ingot_ir::{DType, Target};
 
 use super::Matmul;
 use super::tiling::{Engine, STEP, Tiling};
@@ -11,7 +11,8 @@ use crate::program::statistics;
 
 /// Bytes a nanosecond that one multiprocessor takes in.
 const STREAM_INTAKE: f64 = 118.0;
-const TILE_INTAKE: f64 = 175.0;
+const TILE_INTAKE: f64 = 95.0;
+const PEAK_INTAKE: f64 = 80.0;
 
 /// A streaming warp's time for one step, a round of its loads, and a block's row statistics.
 const STREAM_STEP_NS: f64 = 180.0;
@@ -21,19 +22,19 @@ const STREAM_STATISTIC_NS: f64 = 480.0;
 const STREAM_SCALE: f64 = 0.8;
 
 /// The time to refill a stage, and the least time that a step takes.
-const REFILL_NS: f64 = 1450.0;
-const TILE_STEP_NS: f64 = 150.0;
+const REFILL_NS: f64 = 2000.0;
+const TILE_STEP_NS: f64 = 200.0;
 /// A block's start and end, and what a cluster adds for each of its blocks.
-const BLOCK_NS: f64 = 2250.0;
-const CLUSTER_NS: f64 = 360.0;
+const BLOCK_NS: f64 = 1750.0;
+const CLUSTER_NS: f64 = 400.0;
 /// A persistent block leaves its neighbours no room to start early.
-const PERSISTENT_NS: f64 = 800.0;
-/// A thread's time for one element of an epilogue. Rotation doubles it.
-const ELEMENT_NS: f64 = 18.0;
+const PERSISTENT_NS: f64 = 1350.0;
+/// A thread's time for one element of an epilogue. Rotation nearly doubles it, and a product in f32 triples it.
+const ELEMENT_NS: f64 = 31.0;
 
 /// Limits overlap, but never perfectly.
-fn overlapped(limits: &[f64], sharpness: f64) -> f64 {
-    limits.iter().map(|ns| ns.powf(sharpness)).sum::<f64>().powf(sharpness.recip())
+fn overlapped(limits: &[f64]) -> f64 {
+    limits.iter().map(|ns| ns.powi(4)).sum::<f64>().powf(0.25)
 }
 
 impl Matmul<'_> {
@@ -57,7 +58,7 @@ impl Matmul<'_> {
         let waste = 0.39 / warps as f64 + 0.0011 * cols + 0.15 * rows / cols;
         let wave_ns = steps.div_ceil(tiling.stages) as f64 * STREAM_ROUND_NS
             + if statistics(self.kernel).is_empty() { 0.0 } else { STREAM_STATISTIC_NS };
-        overlapped(&[self.weights_ns(target), intake_ns], 4.0)
+        overlapped(&[self.weights_ns(target), intake_ns])
             + waste * self.weights_ns(target)
             + steps.min(8) as f64 * STREAM_STEP_NS
             + blocks.div_ceil(target.cores * tiling.resident_blocks) as f64 * wave_ns
@@ -70,13 +71,21 @@ impl Matmul<'_> {
         // A cluster must fit inside one group of multiprocessors, which strands some.
         let cores = if split > 2 { target.cores * 9 / 11 } else { target.cores };
         let rotates = self.sections.iter().any(|section| section.footprint.pairing.is_some());
-        let epilogue_ns = (rows * cols) as f64 * ELEMENT_NS * if rotates { 2.0 } else { 1.0 };
+        let epilogue_ns = (rows * cols) as f64
+            * ELEMENT_NS
+            * if self.product == DType::F32 {
+                3.0
+            } else if rotates {
+                1.85
+            } else {
+                1.0
+            };
         // Small products wait on shared memory for their factors.
         let effective_area = match engine {
             Engine::Mma { .. } => (rows + 32) * (cols + 32),
-            _ => rows.next_multiple_of(64) * (cols + 48),
+            _ => rows.next_multiple_of(64) * (cols + 60),
         };
-        let step_ns = (2 * effective_area * STEP * target.cores) as f64 / (1.1 * target.flops);
+        let step_ns = (2 * effective_area * STEP * target.cores) as f64 / target.flops;
 
         let is_pipelined = engine == Engine::Persistent && blocks > cores;
         let wave_ns = |wave_blocks: usize| {
@@ -87,9 +96,11 @@ impl Matmul<'_> {
                 core_steps * step_ns,
                 steps / stages as f64 * REFILL_NS,
                 steps * TILE_STEP_NS,
-                if is_pipelined { 0.64 * epilogue_ns / tiling.workers() as f64 } else { 0.0 },
+                if is_pipelined { 1.2 * epilogue_ns / tiling.workers() as f64 } else { 0.0 },
             ];
-            if wave_blocks == 0 { 0.0 } else { overlapped(&limits, 2.6) }
+            // What comes from main memory also holds up what comes from L2.
+ let traffic_ns = core_steps * tiling.stage_bytes() as f64 / PEAK_INTAKE + 0.4 * limits[0];
+ if wave_blocks == 0 { 0.0 } else { overlapped(&limits).max(traffic_ns) }
         };
         let capacity = cores * resident_blocks;
         let waves_ns = (blocks / capacity) as f64 * wave_ns(capacity) + wave_ns(blocks % capacity);
@@ -98,9 +109,9 @@ impl Matmul<'_> {
             return waves_ns + BLOCK_NS + PERSISTENT_NS + epilogue_ns / (tiling.threads() - 32) as f64;
         }
         let cluster_ns = if split > 1 { split as f64 * CLUSTER_NS } else { 0.0 };
-        // Blocks that share a multiprocessor hide some of each other's starts and ends.
-        let later_waves =
-            (blocks.div_ceil(capacity) - 1) as f64 * if resident_blocks > 1 { 0.75 } else { 1.0 };
-        waves_ns + (1.0 + later_waves) * (BLOCK_NS + cluster_ns + epilogue_ns / tiling.workers() as f64)
+
+        waves_ns
+            + blocks.div_ceil(capacity) as f64
+                * (BLOCK_NS + cluster_ns + epilogue_ns / tiling.workers() as f64)
     }
 }

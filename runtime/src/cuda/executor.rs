@@ -13,16 +13,16 @@ use ingot_models::Weights;
 
 use super::driver::PinnedMemory;
 use super::graphs::Graphs;
-use super::residents::Residents;
+use super::residents::{Residents, STEPS_IN_FLIGHT};
 use super::staging::{self, Layout};
 use super::{Gpu, LaunchOptions};
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
 
-const STEPS_IN_FLIGHT: usize = 2;
-
 pub struct CudaExecutor {
     capacity: Capacity,
     stream: Arc<CudaStream>,
+    /// A copy between two graphs on one stream would leave the GPU idle for ten microseconds.
+    uploads: Arc<CudaStream>,
     residents: Arc<Residents>,
     graphs: Graphs,
     /// By bucket: the step buffer's layout, and the arena offset of the logits.
@@ -35,10 +35,13 @@ pub struct CudaExecutor {
 
 /// The host memory of one step. The device uses it from launch until `done`.
 struct Slot {
+    /// Which of the step buffers it is copied to.
+    buffer: usize,
     description: PinnedMemory,
     reports: PinnedMemory,
     /// For each output, the top logprobs that it asked for.
     alternatives: Vec<Option<usize>>,
+    uploaded: CudaEvent,
     done: CudaEvent,
 }
 
@@ -64,8 +67,10 @@ impl CudaExecutor {
 
         let stream = gpu.context.new_stream()?;
         let residents = Arc::new(Residents::new(&gpu, plan, code, weights, pool, step_bytes, &stream)?);
-        let slot = |_| {
+        let slot = |buffer| {
             Ok(Slot {
+                buffer,
+                uploaded: gpu.context.new_event(None)?,
                 description: PinnedMemory::new(&gpu.context, step_bytes)?,
                 reports: PinnedMemory::new(&gpu.context, most_outputs * size_of::<device::Report>())?,
                 alternatives: Vec::new(),
@@ -76,7 +81,7 @@ impl CudaExecutor {
             capacity: Capacity {
                 buckets,
                 pages: residents.pages,
-                context: pool.context,
+                context: pool.context.min(plan.positions.unwrap_or(usize::MAX)),
                 vocabulary: plan.vocabulary,
             },
             graphs: Graphs::new(plan, code, residents.clone(), launch, &stream)?,
@@ -84,13 +89,14 @@ impl CudaExecutor {
             unfinished: VecDeque::new(),
             last: (0, 0),
             stream,
+            uploads: gpu.context.new_stream()?,
             residents,
             layouts,
         };
         // An empty step touches no page.
         for bucket in 0..executor.layouts.len() {
-            executor.launch(&Step { bucket, ..Step::default() })?;
-            executor.finish()?;
+            (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.launch(&Step { bucket, ..Step::default() }))?;
+            (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.finish().map(drop))?;
         }
         Ok(executor)
     }
@@ -123,8 +129,27 @@ impl CudaExecutor {
         Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
     }
 
+    /// [`Self::launch_times`] summed for each call of the last step's schedule.
+    pub fn call_times(&self, plan: &Plan, code: &DeviceCode) -> Result<Vec<Duration>> {
+        let (schedule, code) = (&plan.schedules[self.last.0], &code.schedules[self.last.0]);
+        let mut times = self.launch_times()?.into_iter().skip(1);
+        Ok(schedule
+            .calls
+            .iter()
+            .map(|call| times.by_ref().take(code.kernels[&call.kernel].len()).sum())
+            .collect())
+    }
+
     /// Swaps in other kernels for some of the first plan's schedules, to compare tilings without reloading.
-    pub fn replace_code(&mut self, plan: &Plan, code: &DeviceCode, launch: LaunchOptions) -> Result<()> {
+    ///
+    /// # Safety
+    /// `plan` must be the first plan less some schedules, and `code` must differ only in its tilings.
+    pub unsafe fn replace_code(
+        &mut self,
+        plan: &Plan,
+        code: &DeviceCode,
+        launch: LaunchOptions,
+    ) -> Result<()> {
         ensure!(self.unfinished.is_empty(), "a step is still running");
         self.graphs = Graphs::new(plan, code, self.residents.clone(), launch, &self.stream)?;
         (self.layouts, self.capacity.buckets) = (layouts(plan, code), plan.buckets());
@@ -147,11 +172,13 @@ impl Executor for CudaExecutor {
     fn launch(&mut self, step: &Step) -> Result<()> {
         self.stream.context().bind_to_thread()?;
         let mut slot = self.idle.pop().context("two steps are already unfinished")?;
-        let buffer = &self.residents.step_buffer;
+        let buffer = &self.residents.step_buffers[slot.buffer];
         let (layout, _) = self.layouts[step.bucket];
         let bytes = layout.pack(step, slot.description.bytes_mut(), buffer.address(), slot.reports.address());
-        buffer.upload(0, &slot.description, bytes, &self.stream)?;
-        self.graphs.run(step.bucket, &self.stream)?;
+        buffer.upload(0, &slot.description, bytes, &self.uploads)?;
+        slot.uploaded.record(&self.uploads)?;
+        self.stream.wait(&slot.uploaded)?;
+        self.graphs.run(step.bucket, slot.buffer, &self.stream)?;
         slot.done.record(&self.stream)?;
 
         let alternatives =

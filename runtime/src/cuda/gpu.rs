@@ -41,8 +41,12 @@ impl Gpu {
 
     pub fn target(&self) -> Result<Target> {
         let (major, minor) = self.context.compute_capability()?;
-        let name = self.context.name()?;
+        let name = self.name()?;
         format!("sm_{major}{minor}").parse().with_context(|| format!("Ingot cannot compile for this {name}"))
+    }
+
+    pub fn name(&self) -> Result<String> {
+        Ok(self.context.name()?)
     }
 
     pub fn memory_bytes(&self) -> usize {

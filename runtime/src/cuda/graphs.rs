@@ -8,9 +8,10 @@ use ingot_ir::Plan;
 use ingot_ir::launch::{DeviceCode, Launch, ScheduleCode, TensorMap};
 use ingot_ir::plan::{Call, PAGE_TOKENS, Place, Schedule};
 use ingot_kernels::step as device;
+use itertools::Itertools;
 
 use super::driver::{self, Graph, Module};
-use super::residents::Residents;
+use super::residents::{Residents, STEPS_IN_FLIGHT};
 use super::staging::Layout;
 
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +30,7 @@ impl Default for LaunchOptions {
 
 /// Every bucket's step, ready to run.
 pub struct Graphs {
+    /// By bucket, and then by step buffer.
     steps: Vec<BoundStep>,
     modules: Vec<Module>,
     overlap: bool,
@@ -59,23 +61,36 @@ impl Graphs {
     ) -> Result<Self> {
         let modules = code.cubins.iter().map(|cubin| Module::load(stream.context(), cubin));
         let modules = modules.collect::<Result<_>>().context("cannot load the kernels")?;
-        let bind = |(schedule, code)| Binder::new(plan, schedule, code, &residents).step();
-        let steps = plan.schedules.iter().zip(&code.schedules).map(bind).collect::<Result<_>>()?;
+        let bind = |((schedule, code), buffer): ((&Schedule, &ScheduleCode), usize)| {
+            let layout = Layout::new(schedule.bucket, code.attention);
+            Binder { plan, schedule, code, residents: &residents, layout, buffer }.step()
+        };
+        let steps = plan
+            .schedules
+            .iter()
+            .zip(&code.schedules)
+            .cartesian_product(0..STEPS_IN_FLIGHT)
+            .map(bind)
+            .collect::<Result<_>>()?;
         let mut graphs =
             Self { steps, modules, overlap: options.overlap && code.overlaps, _residents: residents };
         for index in (0..graphs.steps.len()).filter(|_| options.graphs) {
-            graphs.steps[index].graph = Some(Graph::capture(stream, || graphs.run(index, stream))?);
+            graphs.steps[index].graph =
+                Some(Graph::capture(stream, || graphs.enqueue(&graphs.steps[index], stream))?);
         }
         Ok(graphs)
     }
 
     pub fn launch_count(&self, bucket: usize) -> usize {
-        self.steps[bucket].launches.len()
+        self.steps[bucket * STEPS_IN_FLIGHT].launches.len()
     }
 
-    /// Enqueues the step that the step buffer describes.
-    pub fn run(&self, bucket: usize, stream: &CudaStream) -> Result<()> {
-        let step = &self.steps[bucket];
+    /// Enqueues the step that this step buffer describes.
+    pub fn run(&self, bucket: usize, buffer: usize, stream: &CudaStream) -> Result<()> {
+        self.enqueue(&self.steps[bucket * STEPS_IN_FLIGHT + buffer], stream)
+    }
+
+    fn enqueue(&self, step: &BoundStep, stream: &CudaStream) -> Result<()> {
         if let Some(graph) = &step.graph {
             // SAFETY: `self` owns the modules and shares the memory that the graph was captured with.
             return unsafe { graph.launch(stream) };
@@ -101,13 +116,10 @@ struct Binder<'a> {
     code: &'a ScheduleCode,
     residents: &'a Residents,
     layout: Layout,
+    buffer: usize,
 }
 
-impl<'a> Binder<'a> {
-    fn new(plan: &'a Plan, schedule: &'a Schedule, code: &'a ScheduleCode, residents: &'a Residents) -> Self {
-        Self { plan, schedule, code, residents, layout: Layout::new(schedule.bucket, code.attention) }
-    }
-
+impl Binder<'_> {
     fn step(&self) -> Result<BoundStep> {
         let bind = |(launch, call): (&Launch, Option<&Call>)| match call {
             Some(call) => self.bind(launch, &[&call.arguments[..], &call.results[..]].concat()),
@@ -115,7 +127,7 @@ impl<'a> Binder<'a> {
         };
         let launches = self.code.launches(self.schedule).map(bind).collect::<Result<_>>()?;
         Ok(BoundStep {
-            addresses: self.layout.addresses(self.residents.common_addresses()),
+            addresses: self.layout.addresses(self.residents.common_addresses(self.buffer)),
             launches,
             graph: None,
         })
@@ -146,7 +158,9 @@ impl<'a> Binder<'a> {
             Place::Arena(offset) => self.residents.arena.address() + offset as u64,
             Place::Weight(index) => self.residents.weight(index),
             Place::Cache(index) => self.residents.cache(index),
-            Place::Input(input) => self.residents.step_buffer.address() + self.layout.input(input) as u64,
+            Place::Input(input) => {
+                self.residents.step_buffers[self.buffer].address() + self.layout.input(input) as u64
+            }
         }
     }
 }

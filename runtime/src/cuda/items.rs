@@ -26,8 +26,7 @@ pub fn decode_items(chunks: &[Chunk], work: AttentionWork) -> Vec<DecodeItem> {
             begin: begin as u32,
             end: length.min(begin + part) as u32,
             first_item,
-            items: length.div_ceil(part) as u32,
-            padding: 0,
+            padding: [0; 2],
         }));
     }
     items
@@ -81,9 +80,11 @@ mod tests {
                 assert!(rows.iter().map(|&row| row as usize).eq(chunk.rows.clone()));
                 if let Some(first) = parts.first() {
                     assert!(parts.iter().flat_map(|item| item.begin..item.end).eq(0..=chunk.position as u32));
-                    assert_eq!(
-                        (&decodes[first.first_item as usize], first.items as usize),
-                        (*first, parts.len())
+                    assert!(
+                        decodes[first.first_item as usize..]
+                            .iter()
+                            .take(parts.len())
+                            .eq(parts.iter().copied())
                     );
                 }
             }

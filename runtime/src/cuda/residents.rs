@@ -13,6 +13,8 @@ use super::driver::DeviceMemory;
 use super::upload::upload;
 use crate::step::PoolOptions;
 
+pub const STEPS_IN_FLIGHT: usize = 2;
+
 const ALIGNMENT: usize = 1024;
 
 /// Left free for the driver, which takes memory as it loads kernels and graphs.
@@ -25,9 +27,11 @@ pub struct Residents {
     weights: Packed,
     caches: Packed,
     pub arena: DeviceMemory,
-    pub step_buffer: DeviceMemory,
+    /// One step is uploaded while the one before it runs.
+    pub step_buffers: Vec<DeviceMemory>,
     sampled: DeviceMemory,
     scratch: DeviceMemory,
+    mailbox: DeviceMemory,
     counters: DeviceMemory,
     /// For each launch of the last step, the GPU's clock when its turn came.
     pub timeline: DeviceMemory,
@@ -75,9 +79,12 @@ impl Residents {
             plan.arena_bytes,
             "activations (lower --max-num-batched-tokens or --max-num-seqs)",
         )?;
-        let step_buffer = allocate(gpu, step_bytes, "a step's description")?;
+        let step_buffers = (0..STEPS_IN_FLIGHT)
+            .map(|_| allocate(gpu, step_bytes, "a step's description"))
+            .collect::<Result<_>>()?;
         let sampled = allocate(gpu, 4 * most_outputs, "sampled tokens")?;
-        let scratch = allocate(gpu, code.scratch_bytes, "attention's partial results")?;
+        let scratch = allocate(gpu, code.scratch_bytes, "sampling")?;
+        let mailbox = allocate(gpu, code.mailbox_bytes, "attention's partial results")?;
         let counters = allocate(gpu, 4 * code.counters, "counters")?;
         let most_launches = plan
             .schedules
@@ -94,12 +101,24 @@ impl Residents {
         for zeroed in [&sampled, &counters] {
             zeroed.fill(0, stream)?;
         }
+        mailbox.fill(0xff, stream)?;
         // All ones is a NaN in every float type.
         for poisoned in [&arena, &scratch, &caches.memory].into_iter().filter(|_| options.poison) {
             poisoned.fill(0xff, stream)?;
         }
         upload(gpu, source, &plan.weights, &weights.offsets, &weights.memory)?;
-        Ok(Self { weights, caches, arena, step_buffer, sampled, scratch, counters, timeline, pages })
+        Ok(Self {
+            weights,
+            caches,
+            arena,
+            step_buffers,
+            sampled,
+            scratch,
+            mailbox,
+            counters,
+            timeline,
+            pages,
+        })
     }
 
     pub fn weight(&self, index: usize) -> u64 {
@@ -111,11 +130,12 @@ impl Residents {
     }
 
     /// The addresses that are the same for every bucket.
-    pub fn common_addresses(&self) -> device::Step {
+    pub fn common_addresses(&self, buffer: usize) -> device::Step {
         device::Step {
-            header: self.step_buffer.address(),
+            header: self.step_buffers[buffer].address(),
             sampled: self.sampled.address(),
             scratch: self.scratch.address(),
+            mailbox: self.mailbox.address(),
             counters: self.counters.address(),
             began: self.timeline.address(),
             ..bytemuck::Zeroable::zeroed()

@@ -130,12 +130,9 @@ impl Layout {
 
 /// Returns how many items it wrote.
 fn write<T: Pod>(into: &mut [u8], offset: usize, items: impl IntoIterator<Item = T>) -> usize {
-    let places = into[offset..].chunks_exact_mut(size_of::<T>());
-    items
-        .into_iter()
-        .zip(places)
-        .map(|(item, place)| place.copy_from_slice(bytemuck::bytes_of(&item)))
-        .count()
+    let mut places = into[offset..].chunks_exact_mut(size_of::<T>());
+    let mut place = || places.next().expect("the scheduler keeps a step within its bucket");
+    items.into_iter().map(|item| place().copy_from_slice(bytemuck::bytes_of(&item))).count()
 }
 
 fn pack_output(output: &Output) -> device::Output {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::num::NonZero;
 
-use ingot_codegen::{Chooser, Generated, compile_source, generate};
+use ingot_codegen::{BEST, Builder, Chooser, generate};
 use ingot_ir::interpret::Matrix;
 use ingot_ir::launch::DeviceCode;
 use ingot_ir::{Bucket, DType, Module, Plan, Target, Tracer, Type};
@@ -18,19 +18,15 @@ use crate::plans::{plan, varied_target};
 use crate::random;
 use crate::steps::{Reference, Script, pool, weight, weights};
 
-pub const BEST: Chooser = &|_, tilings| tilings[0];
-
 pub fn targets() -> [Target; 2] {
     [Gpu::open().unwrap().target().unwrap(), Target::GPUS[0]]
 }
 
 pub fn device_code(plan: &Plan, target: &Target, choose: Chooser) -> DeviceCode {
-    let Generated { sources, code } = generate(plan, target, choose).unwrap();
-    let sm = targets()[0].sm.unwrap();
-    DeviceCode {
-        cubins: sources.par_iter().map(|source| compile_source(source, sm, &NVRTC).unwrap().cubin).collect(),
-        ..code
-    }
+    Builder::new(&NVRTC, targets()[0].sm.unwrap())
+        .build(vec![generate(plan, target, choose).unwrap()])
+        .unwrap()
+        .remove(0)
 }
 
 pub fn executor(plan: &Plan, code: &DeviceCode, weights: &Weights, launch: LaunchOptions) -> CudaExecutor {

@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
-use ingot_codegen::{Generated, Nvrtc, compile_source, generate};
-use ingot_ir::{Bucket, DType, Plan, Target};
+use ingot_codegen::{BEST, Builder, Nvrtc, generate};
+use ingot_ir::{Bucket, DType, Target};
 use ingot_passes::default_buckets;
 use itertools::Itertools;
-use rayon::prelude::*;
 
 use crate::models::{Decoder, Style};
 use crate::plans::{hopper, plan, varied_target};
@@ -14,10 +13,6 @@ use crate::random;
 
 pub static NVRTC: LazyLock<Nvrtc> =
     LazyLock::new(|| Nvrtc::find(&ingot_runtime::artifact::cache_dir()).unwrap());
-
-fn generated(plan: &Plan, target: &Target) -> Generated {
-    generate(plan, target, &|_, tilings| tilings[0]).unwrap()
-}
 
 /// The largest figure that comes before `unit` in ptxas's report.
 fn reported(log: &str, unit: &str) -> usize {
@@ -33,18 +28,16 @@ fn every_target_compiles_within_its_shared_memory_and_without_spills() {
     {
         let dtype = if target.sm == Some(86) { DType::F16 } else { DType::BF16 };
         let buckets = vec![Bucket::decode(1), Bucket::mixed(2048, 64)];
-        let Generated { sources, code } =
-            generated(&plan(&Decoder::large(style, 1).trace(dtype), target, buckets), &target);
-        let logs: Vec<String> = sources
-            .par_iter()
-            .map(|source| compile_source(source, target.sm.unwrap(), &NVRTC).unwrap().log)
-            .collect();
+        let generated =
+            generate(&plan(&Decoder::large(style, 1).trace(dtype), target, buckets), &target, BEST).unwrap();
+        let (sources, mut builder) = (generated.sources.clone(), Builder::new(&NVRTC, target.sm.unwrap()));
+        let code = builder.build(vec![generated]).unwrap().remove(0);
         for launch in code
             .schedules
             .iter()
             .flat_map(|schedule| schedule.kernels.values().flatten().chain(&schedule.sampling))
         {
-            let log = &logs[launch.cubin];
+            let log = builder.report(&sources[launch.cubin]).unwrap();
             assert!(reported(log, "registers") > 0, "{log}");
             assert!(
                 launch.shared_bytes + reported(log, "bytes smem") <= target.shared_bytes,
@@ -60,7 +53,7 @@ fn every_default_bucket_has_a_tiling_on_every_target() {
     for (target, style) in Target::GPUS.into_iter().cartesian_product(Decoder::STYLES) {
         let plan =
             plan(&Decoder::large(style, 2).trace(DType::BF16), target, default_buckets(&target, 16384, 1024));
-        let code = generated(&plan, &target).code;
+        let code = generate(&plan, &target, BEST).unwrap().code;
         let launches = code.schedules.iter().flat_map(|schedule| schedule.kernels.values().flatten());
         assert!(launches.map(|launch| launch.shared_bytes).max().unwrap() < target.shared_bytes, "{target}");
     }
@@ -82,7 +75,7 @@ fn random_models_compile_to_the_same_bytes_twice() {
 fn what_a_gpu_cannot_run_is_refused_by_name() {
     let refusal = |decoder: Decoder, dtype| {
         let plan = plan(&decoder.trace(dtype), hopper(), vec![Bucket::decode(1)]);
-        generate(&plan, &hopper(), &|_, tilings| tilings[0]).err().unwrap().to_string()
+        generate(&plan, &hopper(), BEST).err().unwrap().to_string()
     };
     let decoder = Decoder::small(Style::Gated);
     assert!(refusal(decoder, DType::F32).contains("float32"));

@@ -79,18 +79,13 @@ fn without_rewriting_results_stay_right_and_the_plan_costs_more() {
 #[test]
 fn buckets_choose_different_rewrites_but_share_each_weight() {
     let module = Decoder::large(Style::Gated, 3).trace(DType::BF16);
-    let rewrites = |bucket| {
-        let mut fired = Fired::new();
-        compile_noting(
-            &module,
-            &Options { target: hopper(), buckets: vec![bucket], rewrite: true },
-            &mut fired,
-        )
-        .unwrap();
-        [Rule::DeferRowScale, Rule::SplitMean].map(|rule| fired.contains(&rule))
+    let groups_in_epilogues = |bucket| {
+        let kernels = plan(&module, hopper(), vec![bucket]).kernels;
+        let epilogues = kernels.iter().filter_map(|kernel| Some(kernel.footprints(kernel.anchor()?)));
+        epilogues.flat_map(|footprints| footprints.into_values()).map(|footprint| footprint.group).max()
     };
-    assert_eq!(rewrites(Bucket::decode(1)), [true, false]);
-    assert_eq!(rewrites(Bucket::mixed(4096, 64)), [true, true]);
+    assert_eq!(groups_in_epilogues(Bucket::decode(1)), Some(16));
+    assert_eq!(groups_in_epilogues(Bucket::mixed(4096, 64)), Some(64));
 
     let all = plan(&module, hopper(), default_buckets(&hopper(), 4096, 256));
     assert_eq!(all.weights, plan(&module, hopper(), vec![Bucket::decode(1)]).weights);

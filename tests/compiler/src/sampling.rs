@@ -1,6 +1,7 @@
 //! The GPU's sampler against the CPU's, on the GPU's own logits.
 
 use fastrand::Rng;
+use ingot_codegen::BEST;
 use ingot_ir::interpret::Matrix;
 use ingot_ir::{Bucket, DType, Tracer, Type};
 use ingot_models::Weights;
@@ -8,7 +9,7 @@ use ingot_runtime::cpu;
 use ingot_runtime::cuda::LaunchOptions;
 use ingot_runtime::step::{Chunk, Draw, Edit, Executor, Output, Sample, Step, Token};
 
-use crate::gpu::{BEST, device_code, executor, targets};
+use crate::gpu::{device_code, executor, targets};
 use crate::plans::plan;
 use crate::steps::weight;
 
@@ -89,6 +90,16 @@ fn the_gpu_draws_the_same_tokens_as_the_cpu() {
         let plan = plan(&module, targets()[0], vec![Bucket::decode(1), Bucket::decode(1024)]);
         let code = device_code(&plan, &targets()[0], BEST);
         let mut gpu = executor(&plan, &code, &Weights::from_fn(broken_weight), LaunchOptions::default());
+
+        // This key gives token 0 the very worst noise, and the mask allows no other token.
+        let mut unlucky =
+            Step { masks: vec![0; vocabulary.div_ceil(32)], ..plain_step(vec![Token::Known(0)]) };
+        unlucky.masks[0] = 1;
+        unlucky.outputs[0].mask = Some(0);
+        unlucky.outputs[0].draw =
+            Draw { temperature: 1.0, top_p: 0.5, key: 0xcf9a_04af_fa6b_adc0, ..Draw::default() };
+        gpu.launch(&unlucky).unwrap();
+        assert_eq!(gpu.finish().unwrap()[0].token, Some(0));
 
         for rows in [1, 1, 1, 9, 40, 600] {
             let known = |row| Token::Known(if row == 3 { BROKEN } else { rng.u32(0..vocabulary as u32) });

@@ -1,14 +1,14 @@
 //! Times matmul tilings inside whole steps, to check the estimates that rank them.
 //!
-//! `ingot-tiling-sweep CONFIG_FOLDER CANDIDATES BUCKET…` prints CSV. It takes the matmuls of a bucket in turn,
+//! `tilings CONFIG_FOLDER CANDIDATES BUCKET…` prints CSV. It takes the matmuls of a bucket in turn,
 //! and keeps the best tiling of each while it tries the next. Each row has the times of one layer's kernels.
 
-mod builder;
+mod choices;
 
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ingot_codegen::Tiling;
+use ingot_codegen::{Builder, Nvrtc, Tiling};
 use ingot_ir::launch::DeviceCode;
 use ingot_ir::{DType, Phase, Plan};
 use ingot_models::{Config, Weights};
@@ -18,7 +18,7 @@ use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use ingot_runtime::step::{Executor, PoolOptions};
 use itertools::Itertools;
 
-use crate::builder::{Builder, Choices};
+use crate::choices::Choices;
 
 /// The first and the last layer have kernels of their own, so only the others are timed.
 const LAYERS: usize = 5;
@@ -30,7 +30,7 @@ const REPEATS: usize = 3;
 fn main() -> Result<()> {
     let arguments = std::env::args().skip(1).collect_vec();
     let [folder, count, buckets @ ..] = &arguments[..] else {
-        bail!("usage: ingot-tiling-sweep CONFIG_FOLDER CANDIDATES BUCKET…")
+        bail!("usage: tilings CONFIG_FOLDER CANDIDATES BUCKET…")
     };
     let (gpu, count) = (Gpu::open()?, count.parse()?);
     let config = Config { num_hidden_layers: LAYERS, ..Config::read(folder)? };
@@ -45,8 +45,9 @@ fn main() -> Result<()> {
     options.rewrite = std::env::var("NOREWRITE").is_err(); // EXPERIMENT
     let whole = ingot_passes::compile(&config.trace(DType::BF16)?, &options)?;
 
-    let mut builder = Builder::new(options.target)?;
-    let code = builder.build(&whole, &[Choices::new()])?.remove(0);
+    let (target, nvrtc) = (&options.target, Nvrtc::find(&ingot_runtime::artifact::cache_dir())?);
+    let mut builder = Builder::new(&nvrtc, target.sm.unwrap_or_default());
+    let code = builder.build(vec![choices::generate(&whole, target, &Choices::new())?])?.remove(0);
     let pool = PoolOptions {
         context: 16384,
         bytes: Some(PAGES * whole.page_bytes()),
@@ -60,8 +61,7 @@ fn main() -> Result<()> {
     for schedule in &whole.schedules {
         let (bucket, plan) = (schedule.bucket, Plan { schedules: vec![schedule.clone()], ..whole.clone() });
         let mut best = Choices::new();
-        for matmul in builder
-            .matmuls(&plan)?
+        for matmul in choices::matmuls(&plan, target)?
             .into_iter()
             .filter(|matmul| matmul.calls >= LAYERS - 2 || matmul.cols == plan.vocabulary)
         {
@@ -69,7 +69,9 @@ fn main() -> Result<()> {
             let with = |&(_, tiling): &(usize, Tiling)| {
                 best.clone().into_iter().chain([(matmul.kernel, tiling)]).collect()
             };
-            let codes = builder.build(&plan, &candidates.iter().map(with).collect_vec())?;
+            let codes = builder.build(
+                candidates.iter().map(|it| choices::generate(&plan, target, &with(it))).try_collect()?,
+            )?;
             let mut times = Vec::new();
             for ((rank, tiling), code) in candidates.iter().zip(&codes) {
                 let Timing { layer, outside, step } = time(&mut executor, &plan, code)?;
@@ -113,14 +115,11 @@ struct Timing {
 
 fn time(executor: &mut CudaExecutor, plan: &Plan, code: &DeviceCode) -> Result<Timing> {
     let schedule = &plan.schedules[0];
-    executor.replace_code(
-        plan,
-        code,
-        LaunchOptions { overlap: std::env::var("NOOVERLAP").is_err(), graphs: true },
-    )?;
+    // SAFETY: the plan is one of the first plan's schedules, and only its tilings have changed.
+    unsafe { executor.replace_code(plan, code, LaunchOptions::default())? };
     let context = if schedule.bucket.phase == Phase::Decode { DECODE_CONTEXT } else { PROMPT };
     let context = std::env::var("CONTEXT").map_or(context, |c| c.parse().unwrap()); // EXPERIMENT
-    let step = bench::full_step(executor.capacity(), 0, context)?;
+    let step = bench::step(executor.capacity(), schedule.bucket.phase, schedule.bucket.tokens, context)?;
     let (mut step_us, mut sums) = (0.0, Vec::new());
     for _ in 0..REPEATS {
         step_us += bench::time(executor, &step, Duration::ZERO)?.as_secs_f64() * 1e6 / REPEATS as f64;

@@ -1,0 +1,52 @@
+//! Times a model's steps with each optimisation switched off in turn.
+//!
+//! `ablations CONFIG_FOLDER BUCKET…` prints CSV, in milliseconds a step. Weights are random.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use ingot_codegen::{BEST, Builder, Nvrtc, generate};
+use ingot_ir::{Bucket, DType, Phase, Target};
+use ingot_models::{Config, Weights};
+use ingot_passes::Options;
+use ingot_runtime::bench;
+use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot_runtime::step::{Executor, PoolOptions};
+use itertools::Itertools;
+
+const DECODE_CONTEXT: usize = 256;
+const PROMPT: usize = 1024;
+const BUDGET: Duration = Duration::from_millis(100);
+
+fn main() -> Result<()> {
+    let arguments = std::env::args().skip(1).collect_vec();
+    let [folder, buckets @ ..] = &arguments[..] else { bail!("usage: ablations CONFIG_FOLDER BUCKET…") };
+    let (gpu, module) = (Gpu::open()?, Config::read(folder)?.trace(DType::BF16)?);
+    let (own, nvrtc) = (gpu.target()?, Nvrtc::find(&ingot_runtime::artifact::cache_dir())?);
+    let mut builder = Builder::new(&nvrtc, own.sm.unwrap_or_default());
+
+    let all = LaunchOptions::default();
+    let variants = [
+        ("nothing", own, true, all),
+        ("graphs", own, true, LaunchOptions { graphs: false, ..all }),
+        ("dependent launch", own, true, LaunchOptions { overlap: false, ..all }),
+        ("rewriting", own, false, all),
+        // The kernels of any later card: mma.sync, with dependent launch.
+        ("wgmma", Target { sm: Some(100), ..own }, true, all),
+    ];
+    println!("without,{}", buckets.join(","));
+    let buckets: Vec<Bucket> = buckets.iter().map(|bucket| bucket.parse()).try_collect()?;
+    for (name, target, rewrite, launch) in variants {
+        let plan = ingot_passes::compile(&module, &Options { target, buckets: buckets.clone(), rewrite })?;
+        let code = builder.build(vec![generate(&plan, &target, BEST)?])?.remove(0);
+        let pool = PoolOptions { context: PROMPT, bytes: None, gpu_memory_utilization: 0.9, poison: false };
+        let mut executor = CudaExecutor::new(gpu.clone(), &plan, &code, &Weights::dummy(), pool, launch)?;
+        let time = |bucket: &Bucket| {
+            let context = if bucket.phase == Phase::Decode { DECODE_CONTEXT } else { PROMPT };
+            let step = bench::step(executor.capacity(), bucket.phase, bucket.tokens, context)?;
+            anyhow::Ok(format!("{:.3}", bench::time(&mut executor, &step, BUDGET)?.as_secs_f64() * 1e3))
+        };
+        println!("{name},{}", buckets.iter().map(time).collect::<Result<Vec<_>>>()?.join(","));
+    }
+    Ok(())
+}

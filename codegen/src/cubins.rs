@@ -1,0 +1,98 @@
+//! Compiles generated sources to cubins: in parallel, each distinct one once, and with no GPU.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use ingot_ir::launch::DeviceCode;
+use ingot_ir::{Plan, Target};
+use itertools::Itertools;
+use rayon::prelude::*;
+
+use crate::assemble::{BEST, Generated, generate};
+use crate::nvrtc::{Compiled, Nvrtc};
+
+pub fn compile(plan: &Plan, target: &Target, nvrtc: &Nvrtc) -> Result<DeviceCode> {
+    compile_as(plan, target, target.sm.context("the CPU needs no device code")?, nvrtc)
+}
+
+/// Builds the kernels of `target` for a card of compute capability `sm`, so that one card can test another's.
+pub fn compile_as(plan: &Plan, target: &Target, sm: u32, nvrtc: &Nvrtc) -> Result<DeviceCode> {
+    Ok(Builder::new(nvrtc, sm).build(vec![generate(plan, target, BEST)?])?.remove(0))
+}
+
+/// Remembers what it has compiled.
+pub struct Builder<'a> {
+    nvrtc: &'a Nvrtc,
+    sm: u32,
+    compiled: HashMap<String, Compiled>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(nvrtc: &'a Nvrtc, sm: u32) -> Self {
+        Self { nvrtc, sm, compiled: HashMap::new() }
+    }
+
+    pub fn build(&mut self, all: Vec<Generated>) -> Result<Vec<DeviceCode>> {
+        let sources = all.iter().flat_map(|generated| &generated.sources).unique();
+        let new = sources.filter(|source| !self.compiled.contains_key(*source)).collect_vec();
+        let compile = |source: &String| Ok((source.clone(), self.compile(source)?));
+        let compiled: Vec<_> = new.into_par_iter().with_max_len(1).map(compile).collect::<Result<_>>()?;
+        self.compiled.extend(compiled);
+
+        let link = |Generated { sources, code }| {
+            let cubins = sources.iter().map(|source| self.compiled[source].cubin.clone()).collect();
+            DeviceCode { cubins, ..code }
+        };
+        Ok(all.into_iter().map(link).collect())
+    }
+
+    /// ptxas's report of a built source's registers, shared memory and spills.
+    pub fn report(&self, source: &str) -> Option<&str> {
+        Some(&self.compiled.get(source)?.log)
+    }
+
+    fn compile(&self, source: &str) -> Result<Compiled> {
+        // wgmma exists only in the variant that later cards do not inherit.
+        let architecture =
+            format!("--gpu-architecture=sm_{}{}", self.sm, if self.sm == 90 { "a" } else { "" });
+        let options =
+            [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
+        let options = options.map(String::from);
+        let options = options
+            .into_iter()
+            .chain(std::env::var("DEFS").unwrap_or_default().split_whitespace().map(|d| format!("-D{d}")))
+            .collect_vec(); // EXPERIMENT
+        if let Ok(dir) = std::env::var("DUMP") {
+            let t = std::time::Instant::now();
+            let name = source
+                .lines()
+                .rev()
+                .nth(1)
+                .unwrap()
+                .trim()
+                .replace([' ', '<', '>', ',', '(', ')', ';'], "_")
+                .split("_step")
+                .next()
+                .unwrap()
+                .to_owned()
+                + &source.len().to_string();
+            std::fs::write(format!("{dir}/{name}.cu"), source)?;
+            let r = self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)?;
+            std::fs::write(format!("{dir}/{name}.cubin"), &r.cubin)?;
+            eprintln!(
+                "{name} {:?} {}",
+                t.elapsed(),
+                r.log
+                    .lines()
+                    .filter(|l| l.contains("Used")
+                        || l.contains("serial")
+                        || l.contains("warn")
+                        || (l.contains("spill") && !l.contains(" 0 bytes spill st")))
+                    .join(" ")
+                    .replace("ptxas info    :", "")
+            );
+            return Ok(r);
+        } // EXPERIMENT
+        self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)
+    }
+}

@@ -1,0 +1,113 @@
+//! Times a kernel as a model runs it: compiled by the usual passes, and chained to others like it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ingot::codegen::{BEST, Builder, Nvrtc, generate};
+use ingot::ir::launch::DeviceCode;
+use ingot::ir::plan::PAGE_TOKENS;
+use ingot::ir::{Bucket, DType, Phase, Plan, Tensor, Tracer};
+use ingot::models::Weights;
+use ingot::passes::{self, Options};
+use ingot::runtime::bench;
+use ingot::runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot::runtime::step::{Executor, PoolOptions};
+
+const VOCABULARY: usize = 256;
+/// The links of a chain together read more than L2 holds.
+const ROTATED_BYTES: usize = 200_000_000;
+const LINKS: std::ops::RangeInclusive<usize> = 4..=32;
+const REPEATS: usize = 5;
+/// About how long a step may take and still be repeated.
+const SLOW: Duration = Duration::from_millis(20);
+
+pub struct Chain {
+    plan: Plan,
+    context: usize,
+}
+
+/// What one link adds to the chain, in nanoseconds.
+pub struct Timing {
+    pub ns: f64,
+    /// Without the link's loop kernels.
+    pub anchor_ns: f64,
+    pub limit_ns: f64,
+}
+
+impl Chain {
+    /// Traces a model of links that each read `bytes`. `link` takes its index and the previous link's result.
+    pub fn new(
+        gpu: &Gpu,
+        bucket: Bucket,
+        context: usize,
+        [width, bytes]: [usize; 2],
+        link: impl for<'t> Fn(&'t Tracer, usize, Tensor<'t>) -> Tensor<'t>,
+    ) -> Result<Self> {
+        let model = Tracer::new(DType::BF16);
+        let links = ROTATED_BYTES.div_ceil(bytes).clamp(*LINKS.start(), *LINKS.end());
+        // Reading the first value twice gives it a kernel, which then makes every link's other inputs too.
+        let first = random_rows(&model, "first", width);
+        let last = (0..links).fold(first, |x, index| link(&model, index, x)) + first;
+        let module = model.finish(last.output_rows().logits(model.weight("head", VOCABULARY, width)))?;
+        let plan = passes::compile(
+            &module,
+            &Options { target: gpu.target()?, buckets: vec![bucket], rewrite: true },
+        )?;
+        Ok(Self { plan, context })
+    }
+
+    /// Compiles all the chains together, and then times each as it is asked for.
+    pub fn time_all<'a>(
+        gpu: &'a Gpu,
+        chains: &'a [Chain],
+    ) -> Result<impl Iterator<Item = Result<Timing>> + 'a> {
+        let (target, nvrtc) = (gpu.target()?, Nvrtc::find(&ingot::cache_dir())?);
+        let generated =
+            chains.iter().map(|chain| generate(&chain.plan, &target, BEST)).collect::<Result<_>>()?;
+        let codes =
+            Builder::new(&nvrtc, target.sm.context("a GPU has a compute capability")?).build(generated)?;
+        Ok(chains.iter().zip(codes).map(move |(chain, code)| chain.time(gpu, &code)))
+    }
+
+    fn time(&self, gpu: &Gpu, code: &DeviceCode) -> Result<Timing> {
+        let (plan, schedule) = (&self.plan, &self.plan.schedules[0]);
+        let Bucket { phase, tokens, outputs } = schedule.bucket;
+        let sequences = if phase == Phase::Decode { outputs } else { tokens.div_ceil(self.context) };
+        let bytes = sequences * self.context.div_ceil(PAGE_TOKENS) * plan.page_bytes().max(1);
+        let pool = PoolOptions {
+            context: self.context,
+            bytes: Some(bytes),
+            gpu_memory_utilization: 1.0,
+            poison: false,
+        };
+        let mut executor =
+            CudaExecutor::new(gpu.clone(), plan, code, &Weights::dummy(), pool, LaunchOptions::default())?;
+        let step = bench::step(executor.capacity(), phase, tokens, self.context)?;
+
+        // The first and last links have other neighbours, and the head is no link.
+        let anchored = |index: &usize| plan.kernels[schedule.calls[*index].kernel].anchor().is_some();
+        let anchors: Vec<usize> = (0..schedule.calls.len()).filter(anchored).collect();
+        let (middle, links) = (anchors[0] + 1..=anchors[anchors.len() - 3], (anchors.len() - 3) as f64);
+        let mut runs = Vec::new();
+        while runs.len() < REPEATS {
+            let step_time = bench::time(&mut executor, &step, Duration::ZERO)?;
+            let times = executor.call_times(plan, code)?;
+            let mean = |calls: &mut dyn Iterator<Item = usize>| {
+                calls.map(|call| times[call].as_nanos() as f64).sum::<f64>() / links
+            };
+            runs.push((mean(&mut middle.clone()), mean(&mut middle.clone().filter(anchored))));
+            if step_time > SLOW {
+                break;
+            }
+        }
+        runs.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (ns, anchor_ns) = runs[runs.len() / 2];
+        let kernel = &plan.kernels[schedule.calls[anchors[1]].kernel];
+        Ok(Timing { ns, anchor_ns, limit_ns: bench::kernel_limit_ns(kernel, &step, &gpu.target()?) })
+    }
+}
+
+/// An activation with unit variance.
+pub fn random_rows<'t>(model: &'t Tracer, name: &str, width: usize) -> Tensor<'t> {
+    model.weight(name, VOCABULARY, width).gather(model.token_ids()) * (width as f32).sqrt()
+}
