@@ -79,18 +79,21 @@ impl Generator<'_> {
             .reduce(|a, b| AttentionWork {
                 decode_items: a.decode_items.min(b.decode_items),
                 prefill_tokens: a.prefill_tokens.min(b.prefill_tokens),
+                least_shared_tokens: b.least_shared_tokens.and(a.least_shared_tokens),
                 ..a
             })
             .unwrap_or(AttentionWork {
                 decode_items: 1,
                 unsplit_tokens: usize::MAX,
                 decode_granule: 1,
+                prefill_items: 1,
                 prefill_tokens: bucket.tokens,
+                least_shared_tokens: None,
             });
         let code = &mut self.code;
         code.scratch_bytes = code.scratch_bytes.max(self.sampling.scratch_bytes(bucket));
         for layer in &attentions {
-            let (mailbox_bytes, counters) = layer.workspace(attention.decode_items + bucket.outputs);
+            let (mailbox_bytes, counters) = layer.workspace(attention.most_places(bucket.outputs));
             (code.mailbox_bytes, code.counters) =
                 (code.mailbox_bytes.max(mailbox_bytes), code.counters.max(counters));
         }

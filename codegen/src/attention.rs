@@ -20,6 +20,8 @@ const UNSPLIT_TOKENS: usize = 512;
 
 /// The rows of a prefill block: tokens times the query heads that share a cached head.
 const PREFILL_ROWS: usize = 128;
+/// What attending to shared prefixes apart adds to a layer.
+const SHARED_PASS_NS: f64 = 25_000.0;
 const WGMMA_KEYS: usize = 128;
 const WGMMA_STAGES: usize = 2;
 
@@ -69,7 +71,7 @@ impl<'a> Attention<'a> {
     pub fn sources(&self) -> Vec<Source> {
         match self.bucket.phase {
             Phase::Decode => vec![self.decode()],
-            Phase::Mixed => vec![self.decode(), self.prefill()],
+            Phase::Mixed => vec![self.prefill(), self.decode()],
         }
     }
 
@@ -80,13 +82,19 @@ impl<'a> Attention<'a> {
             .max(1),
             unsplit_tokens: UNSPLIT_TOKENS,
             decode_granule: SLAB_TOKENS * self.decode_warps(),
+            prefill_items: self.target.cores.div_ceil(self.kv_heads),
             prefill_tokens: PREFILL_ROWS / (self.query_heads / self.kv_heads),
+            least_shared_tokens: (self.bucket.phase == Phase::Mixed && self.window == 0).then(|| {
+                // A prefix that many sequences read comes from L2.
+                let token_bytes = 2 * self.kv_heads * self.head * self.dtype.bytes();
+                (SHARED_PASS_NS * self.target.cache_bandwidth) as usize / token_bytes
+            }),
         }
     }
 
-    /// The mailbox bytes and the counters that this many decode items need.
-    pub fn workspace(&self, items: usize) -> (usize, usize) {
-        (items * self.query_heads * self.head * size_of::<u64>(), self.blocks_per_item())
+    /// The mailbox bytes and the counters that this many partial results need.
+    pub fn workspace(&self, places: usize) -> (usize, usize) {
+        (places * self.query_heads * self.head * size_of::<u64>(), self.blocks_per_item())
     }
 
     fn blocks_per_item(&self) -> usize {
@@ -96,10 +104,8 @@ impl<'a> Attention<'a> {
     /// Wide blocks finish a context sooner, and narrow ones overlap each other's starts and ends.
     fn decode_warps(&self) -> usize {
         let blocks = self.bucket.outputs * self.blocks_per_item();
-        if let Ok(w) = std::env::var("KVWARPS") {
-            return w.parse().unwrap();
-        } // EXPERIMENT
-        if self.bucket.phase == Phase::Decode && blocks <= self.target.cores { 8 } else { 4 }
+        let is_one_wave = |warps: &usize| blocks <= self.target.cores * (RESIDENT_WARPS / warps);
+        [8, 6].into_iter().filter(|_| self.bucket.phase == Phase::Decode).find(is_one_wave).unwrap_or(4)
     }
 
     fn decode(&self) -> Source {
@@ -112,10 +118,9 @@ impl<'a> Attention<'a> {
         // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
         let ahead = if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
-        let ahead = std::env::var("KVAHEAD").map_or(ahead, |a| a.parse().unwrap()); // EXPERIMENT
         // A mixed step may have few decodes or none, so it has few blocks, which claim items.
         let claims = self.bucket.phase == Phase::Mixed;
-        let items = self.work().decode_items + if claims { 0 } else { self.bucket.outputs };
+        let items = self.work().most_decode_items(if claims { 0 } else { self.bucket.outputs });
         program.finish(MainLoop {
             header: "attention_decode.cuh",
             call: format!("decode_attention<{warps}, {ahead}, {claims}>"),

@@ -58,41 +58,6 @@ impl<'a> Builder<'a> {
         let options =
             [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
         let options = options.map(String::from);
-        let options = options
-            .into_iter()
-            .chain(std::env::var("DEFS").unwrap_or_default().split_whitespace().map(|d| format!("-D{d}")))
-            .collect_vec(); // EXPERIMENT
-        if let Ok(dir) = std::env::var("DUMP") {
-            let t = std::time::Instant::now();
-            let name = source
-                .lines()
-                .rev()
-                .nth(1)
-                .unwrap()
-                .trim()
-                .replace([' ', '<', '>', ',', '(', ')', ';'], "_")
-                .split("_step")
-                .next()
-                .unwrap()
-                .to_owned()
-                + &source.len().to_string();
-            std::fs::write(format!("{dir}/{name}.cu"), source)?;
-            let r = self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)?;
-            std::fs::write(format!("{dir}/{name}.cubin"), &r.cubin)?;
-            eprintln!(
-                "{name} {:?} {}",
-                t.elapsed(),
-                r.log
-                    .lines()
-                    .filter(|l| l.contains("Used")
-                        || l.contains("serial")
-                        || l.contains("warn")
-                        || (l.contains("spill") && !l.contains(" 0 bytes spill st")))
-                    .join(" ")
-                    .replace("ptxas info    :", "")
-            );
-            return Ok(r);
-        } // EXPERIMENT
         self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)
     }
 }

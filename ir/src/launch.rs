@@ -14,9 +14,9 @@ pub struct DeviceCode {
     /// Whether the kernels are tuned to start before their predecessors end.
     pub overlaps: bool,
     /// Sampling's working memory.
- pub scratch_bytes: usize,
- /// Where attention's blocks pass each other results. It must start with every bit set.
- pub mailbox_bytes: usize,
+    pub scratch_bytes: usize,
+    /// Where attention's blocks pass each other results. It must start with every bit set.
+    pub mailbox_bytes: usize,
     /// How many `u32` counters the kernels need, which must start at zero.
     pub counters: usize,
 }
@@ -72,12 +72,34 @@ pub struct TensorMap {
 /// How the host must cut a step's attention into items.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AttentionWork {
-    /// How many decode items fill the card. A step has at most this many more than it has sequences.
+    /// How many decode items fill the card.
     pub decode_items: usize,
     /// A context is split only if it is longer than this, since merging costs as much as reading that.
     pub unsplit_tokens: usize,
     /// A split context's parts are multiples of this.
     pub decode_granule: usize,
+    /// How many prefill items fill the card.
+    pub prefill_items: usize,
     /// The most tokens in a prefill item.
     pub prefill_tokens: usize,
+    /// How many reads of a cached token a step must save for it to pay to attend to shared prefixes apart.
+    /// `None` if these kernels cannot.
+    pub least_shared_tokens: Option<usize>,
+}
+
+impl AttentionWork {
+    pub fn most_decode_items(&self, sequences: usize) -> usize {
+        sequences + self.decode_items
+    }
+
+    pub fn most_prefill_items(&self, tokens: usize, sequences: usize) -> usize {
+        tokens / self.prefill_tokens + sequences + self.prefill_items
+    }
+
+    /// How many partial results can wait in the mailbox at once.
+    pub fn most_places(&self, sequences: usize) -> usize {
+        let shared =
+            self.least_shared_tokens.map_or(0, |_| sequences.max(self.prefill_items * self.prefill_tokens));
+        self.most_decode_items(sequences) + shared
+    }
 }

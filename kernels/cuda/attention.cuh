@@ -6,9 +6,13 @@
 constexpr float NO_PEAK = -1e30f;
 
 // The inputs of attention's generated epilogue, which is pointwise.
-template <int LANES> struct Attended { Vec<LANES> value; };
+template <int LANES> struct Attended {
+  Vec<LANES> value;
+};
 
-template <int LANES> INLINE Vec<LANES> anchor(const Attended<LANES>& inputs, int, int, int) { return inputs.value; }
+template <int LANES> INLINE Vec<LANES> anchor(const Attended<LANES>& inputs, int, int, int) {
+  return inputs.value;
+}
 
 // The inputs of a generated prologue, which reads only memory.
 struct NoInputs {};
@@ -21,7 +25,9 @@ template <class Program> struct AttentionShape {
   static constexpr float SCALE = Program::SCALE * LOG2_E;
 
   // The first key that the token at this position sees.
-  static INLINE int first_seen(int position) { return Program::WINDOW > 0 ? most(position + 1 - Program::WINDOW, 0) : 0; }
+  static INLINE int first_seen(int position) {
+    return Program::WINDOW > 0 ? most(position + 1 - Program::WINDOW, 0) : 0;
+  }
 
   // A token's row in a cache seen as a matrix of HEAD columns.
   static INLINE u32 cache_row(const int* pages, u32 token, int kv_head) {

@@ -3,7 +3,7 @@
 // A block takes one cached head. Its rows are the item's tokens times the query heads that share that head,
 // so each page is read once for all of them. Each warp holds sixteen rows in MMA fragments.
 #pragma once
-#include "attention.cuh"
+#include "attention_merge.cuh"
 
 template <class Program> struct PrefillRows : AttentionShape<Program> {
   using Shape = AttentionShape<Program>;
@@ -14,41 +14,70 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
 
   // A step's units of work are its items times the cached heads.
   static INLINE int units(const Step& step) { return step.header->prefill_items * Program::KV_HEADS; }
-  INLINE PrefillRows(const Step& step, u32 unit) : item(step.prefill_items[unit / Program::KV_HEADS]), kv_head(unit % Program::KV_HEADS) {}
+  INLINE PrefillRows(const Step& step, u32 unit)
+      : item(step.prefill_items[unit / Program::KV_HEADS]), kv_head(unit % Program::KV_HEADS) {}
 
+  INLINE bool is_shared() const { return item.part >= 0; }
   INLINE int count() const { return item.tokens * GROUP; }
   // How many cached tokens the last row sees.
-  INLINE int length() const { return item.position + item.tokens; }
+  INLINE int length() const { return item.position + (is_shared() ? 0 : item.tokens); }
   // The first tile of KEYS keys that any row sees.
-  template <int KEYS> INLINE int first_tile() const { return Shape::first_seen(item.position) / KEYS; }
-  INLINE int token_row(u32 row) const { return item.row + row / GROUP; }
+  template <int KEYS> INLINE int first_tile() const {
+    return most(item.begin, Shape::first_seen(item.position)) / KEYS;
+  }
+  INLINE int token_row(const Step& step, u32 row) const {
+    return is_shared() ? step.members[item.row + row / GROUP].row : item.row + row / GROUP;
+  }
   INLINE int column(u32 row) const { return (kv_head * GROUP + row % GROUP) * HEAD; }
 
   // Starts copying this warp's queries to `address(row, chunk)`, for its rows 0 to 15.
-  template <class Address> INLINE void copy_queries(const Program& program, int first, Address address) const {
-    UNROLL for (int i = lane_id(); i < 16 * CHUNKS; i += 32) {
+  template <class Address>
+  INLINE void copy_queries(const Step& step, const Program& program, int first, Address address) const {
+    unrolled_for (int i = lane_id(); i < 16 * CHUNKS; i += 32) {
       const int row = least(first + i / CHUNKS, count() - 1);
-      const T* from = program.queries() + u64(token_row(row)) * Shape::WIDTH + column(row) + i % CHUNKS * 8;
+      const T* from =
+          program.queries() + u64(token_row(step, row)) * Shape::WIDTH + column(row) + i % CHUNKS * 8;
       copy_async(shared_address(address(i / CHUNKS, i % CHUNKS)), from, true);
     }
   }
 
+  // Leaves this warp's fragments for the decode kernel, which runs next.
+  template <class Softmax>
+  INLINE void post_output(const Step& step, int first, const float* weighted, const Softmax& softmax) const {
+    unrolled_for (int lower = 0; lower < 2; ++lower) {
+      const float mass = across_lanes<op::mean, 4>(softmax.mass[lower]),
+                  peak = softmax.peak[lower] * Shape::SCALE;
+      const u32 row = first + lane_id() / 4 + 8 * lower;
+      if (row >= count()) continue;
+      const u64 place = step.members[item.row + row / GROUP].first_place + item.part;
+      const auto to =
+          reinterpret_cast<ulonglong2*>(step.mailbox + place * Shape::WIDTH + column(row)) + lane_id() % 4;
+      const auto posted = [&](int i) { return letter(weighted[i] * fast_reciprocal(mass), peak, mass); };
+      unrolled_for (int chunk = 0; chunk < CHUNKS; ++chunk)
+        to[4 * chunk] = {posted(4 * chunk + 2 * lower), posted(4 * chunk + 2 * lower + 1)};
+    }
+  }
+
   // Normalises this warp's fragments and runs the epilogue on them, by way of `address`.
-  template <class Address>
-  INLINE void write_output(const Step& step, const Program& program, int first, const float* weighted, const float (&mass)[2], Address address) const {
+  template <class Softmax, class Address>
+  INLINE void write_output(const Step& step, const Program& program, int first, const float* weighted,
+                           const Softmax& softmax, Address address) const {
+    if (is_shared()) return post_output(step, first, weighted, softmax);
     constexpr int LANES = Program::OUTPUT_LANES;
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float scale = fast_reciprocal(across_lanes<op::mean, 4>(mass[lower]));
-      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    unrolled_for (int lower = 0; lower < 2; ++lower) {
+      const float scale = fast_reciprocal(across_lanes<op::mean, 4>(softmax.mass[lower]));
+      unrolled_for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const float* pair = weighted + 4 * chunk + 2 * lower;
-        store<2>(address(lane_id() / 4 + 8 * lower, chunk) + lane_id() % 4 * 2, Vec<2>{pair[0] * scale, pair[1] * scale});
+        store<2>(address(lane_id() / 4 + 8 * lower, chunk) + lane_id() % 4 * 2,
+                 Vec<2>{pair[0] * scale, pair[1] * scale});
       }
     }
     __syncwarp();
-    _Pragma("unroll 4") for (u32 i = lane_id() * LANES; i < 16 * HEAD; i += 32 * LANES) {
+#pragma unroll 4
+    for (u32 i = lane_id() * LANES; i < 16 * HEAD; i += 32 * LANES) {
       const int row = first + i / HEAD, col = i % HEAD;
       const Attended<LANES> attended{widen(fetch<LANES>(address(i / HEAD, col / 8) + col % 8))};
-      if (row < count()) program.output(step, token_row(row), column(row) + col)(attended);
+      if (row < count()) program.output(step, item.row + u32(row) / GROUP, column(row) + col)(attended);
     }
     __syncwarp();
   }
@@ -64,34 +93,37 @@ template <class Program, int KEYS> struct RunningSoftmax {
 
   // Hides the keys after each row's own token, and before its window. `first_row` is the warp's.
   static INLINE void mask(float (&scores)[KEYS / 2], const PrefillItem& item, u32 first_row, int first_key) {
-    if (first_key + KEYS <= item.position + 1 && first_key >= Shape::first_seen(item.position + item.tokens - 1)) return;
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
+    if (first_key + KEYS <= item.position + 1 &&
+        first_key >= Shape::first_seen(item.position + item.tokens - 1))
+      return;
+    unrolled_for (int lower = 0; lower < 2; ++lower) {
       const int token = least((first_row + lane_id() / 4 + 8 * lower) / Shape::GROUP, item.tokens - 1);
       const int last_seen = item.position + token - first_key - lane_id() % 4 * 2;
-      UNROLL for (int i = 0; i < KEYS / 4; ++i) {
+      unrolled_for (int i = 0; i < KEYS / 4; ++i) {
         const int key = i / 2 * 8 + i % 2;
-        if (key > last_seen || (Program::WINDOW > 0 && last_seen - key >= Program::WINDOW)) scores[i / 2 * 4 + 2 * lower + i % 2] = -INFINITE;
+        if (key > last_seen || (Program::WINDOW > 0 && last_seen - key >= Program::WINDOW))
+          scores[i / 2 * 4 + 2 * lower + i % 2] = -INFINITE;
       }
     }
   }
 
-  // Turns scores into unnormalised probabilities. 
+  // Turns scores into unnormalised probabilities.
   INLINE void update(float (&scores)[KEYS / 2]) {
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
+    unrolled_for (int lower = 0; lower < 2; ++lower) {
       const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
       float top = peak[lower], sum = 0.0f;
-      UNROLL for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
-      UNROLL for (int gap = 1; gap < 4; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
+      unrolled_for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
+      unrolled_for (int gap = 1; gap < 4; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
       kept[lower] = fast_exp2((peak[lower] - top) * Shape::SCALE);
       peak[lower] = top;
       const float shift = -top * Shape::SCALE;
-      UNROLL for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), Shape::SCALE, shift));
+      unrolled_for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), Shape::SCALE, shift));
       mass[lower] = mass[lower] * kept[lower] + sum;
     }
   }
 
   template <int N> INLINE void rescale(float (&weighted)[N]) const {
-    UNROLL for (int i = 0; i < N; ++i) weighted[i] *= kept[i / 2 % 2];
+    unrolled_for (int i = 0; i < N; ++i) weighted[i] *= kept[i / 2 % 2];
   }
 
   // The probabilities of keys 16k to 16k + 15, as the left operand of an MMA.

@@ -10,7 +10,8 @@
 // A ring of tiles from one cache, numbered across all of a block's units. A tile is one box of KEYS rows for
 // each 64 columns of the head.
 template <int KEYS, int HEAD, int STAGES> struct TileRing {
-  static constexpr int BOX_BYTES = KEYS * 128, TILE_BYTES = HEAD / 64 * BOX_BYTES, BYTES = STAGES * TILE_BYTES;
+  static constexpr int BOX_BYTES = KEYS * 128, TILE_BYTES = HEAD / 64 * BOX_BYTES,
+                       BYTES = STAGES * TILE_BYTES;
   Barrier full[STAGES], empty[STAGES];
   int units[STAGES];
 
@@ -28,16 +29,20 @@ template <int KEYS, int HEAD, int STAGES> struct TileRing {
   }
 
   // `page_rows` are the first rows, in the map, of the tile's pages.
-  INLINE void fill(u32 ring, u32 tile, int unit, const TensorMap& map, const int (&page_rows)[KEYS / PAGE_TOKENS]) {
+  INLINE void fill(u32 ring, u32 tile, int unit, const TensorMap& map,
+                   const int (&page_rows)[KEYS / PAGE_TOKENS]) {
     announce(tile, unit, TILE_BYTES);
-    UNROLL for (int page = 0; page < KEYS / PAGE_TOKENS; ++page)
-      UNROLL for (int box = 0; box < HEAD / 64; ++box)
-        copy_box(ring + offset(tile) + box * BOX_BYTES + page * PAGE_TOKENS * 128, map, page_rows[page], 64 * box, full[tile % STAGES]);
+    unrolled_for (int page = 0; page < KEYS / PAGE_TOKENS; ++page)
+      unrolled_for (int box = 0; box < HEAD / 64; ++box)
+        copy_box(ring + offset(tile) + box * BOX_BYTES + page * PAGE_TOKENS * 128, map, page_rows[page],
+                 64 * box, full[tile % STAGES]);
   }
 
   INLINE void await(u32 tile) { full[tile % STAGES].await_phase(tile / STAGES); }
   INLINE int await_unit(u32 tile) { return await(tile), __shfl_sync(~0u, units[tile % STAGES], 0); }
-  INLINE void release(u32 tile) { if (threadIdx.x % 128 == 0) empty[tile % STAGES].arrive(); }
+  INLINE void release(u32 tile) {
+    if (threadIdx.x % 128 == 0) empty[tile % STAGES].arrive();
+  }
 };
 
 // Scores::run is the instruction for 64 × KEYS from shared memory, and Weigh::run that for 64 × HEAD from
@@ -45,7 +50,8 @@ template <int KEYS, int HEAD, int STAGES> struct TileRing {
 template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Program> struct WgmmaAttention {
   using T = typename Program::Element;
   using Softmax = RunningSoftmax<Program, KEYS>;
-  static constexpr int HEAD = Program::HEAD, QUERY_BOX_BYTES = 64 * 128, TURN_BARRIERS = 2, GROUP_BARRIERS = TURN_BARRIERS + GROUPS;
+  static constexpr int HEAD = Program::HEAD, QUERY_BOX_BYTES = 64 * 128, TURN_BARRIERS = 2,
+                       GROUP_BARRIERS = TURN_BARRIERS + GROUPS;
   using Ring = TileRing<KEYS, HEAD, STAGES>;
   Ring keys, values;
 
@@ -53,13 +59,15 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     const int units = PrefillRows<Program>::units(step);
     u32 tile = 0;
     // Each unit is followed by one claim, so the last claim wraps the counter back to zero.
-    ROLLED for (int unit = blockIdx.x; unit < units; unit = gridDim.x + atomicInc(step.counters, units - 1)) {
+    rolled_for (int unit = blockIdx.x; unit < units; unit = gridDim.x + atomicInc(step.counters, units - 1)) {
       const PrefillRows<Program> rows(step, unit);
       const int last_page = (rows.length() - 1) / PAGE_TOKENS;
-      ROLLED for (int page = rows.template first_tile<KEYS>() * (KEYS / PAGE_TOKENS); page <= last_page; page += KEYS / PAGE_TOKENS, ++tile) {
+      rolled_for (int page = rows.template first_tile<KEYS>() * (KEYS / PAGE_TOKENS); page <= last_page;
+                  page += KEYS / PAGE_TOKENS, ++tile) {
         int page_rows[KEYS / PAGE_TOKENS];
-        UNROLL for (int i = 0; i < KEYS / PAGE_TOKENS; ++i)
-          page_rows[i] = rows.cache_row(step.pages + rows.item.pages, least(page + i, last_page) * PAGE_TOKENS, rows.kv_head);
+        unrolled_for (int i = 0; i < KEYS / PAGE_TOKENS; ++i)
+          page_rows[i] = rows.cache_row(step.pages + rows.item.pages,
+                                        least(page + i, last_page) * PAGE_TOKENS, rows.kv_head);
         keys.fill(shared_address(dynamic_shared), tile, unit, key_map, page_rows);
         values.fill(shared_address(dynamic_shared) + Ring::BYTES, tile, unit, value_map, page_rows);
       }
@@ -68,17 +76,22 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
   }
 
   // Runs one warpgroup's rows over the ring's tiles from `first` on, and returns the next unit's first tile.
-  INLINE u32 attend(const Step& step, const Program& program, const PrefillRows<Program> rows, int group, u32 first) {
+  INLINE u32 attend(const Step& step, const Program& program, const PrefillRows<Program> rows, int group,
+                    u32 first) {
     const int first_row = 16 * warp_id();
     // The number that the ring would have given the context's first tile.
     const u32 origin = first - rows.template first_tile<KEYS>(), last = origin + (rows.length() - 1) / KEYS;
     const u32 key_ring = shared_address(dynamic_shared), value_ring = key_ring + Ring::BYTES;
     char* const group_queries = dynamic_shared + 2 * Ring::BYTES + group * (HEAD / 64 * QUERY_BOX_BYTES);
     const auto own = [&](int row, int chunk) {
-      return reinterpret_cast<T*>(group_queries + chunk / 8 * QUERY_BOX_BYTES + swizzled<128>(first_row % 64 + row, chunk % 8));
+      return reinterpret_cast<T*>(group_queries + chunk / 8 * QUERY_BOX_BYTES +
+                                  swizzled<128>(first_row % 64 + row, chunk % 8));
     };
-    const auto sync_group = [&] { fence_async(); await_barrier(GROUP_BARRIERS + group, 128); };
-    rows.copy_queries(program, first_row, own);
+    const auto sync_group = [&] {
+      fence_async();
+      await_barrier(GROUP_BARRIERS + group, 128);
+    };
+    rows.copy_queries(step, program, first_row, own);
     commit_copies();
     await_copies<0>();
     sync_group();
@@ -87,17 +100,20 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     float scores[KEYS / 2], weighted[HEAD / 2] = {};
     uint4 probabilities[KEYS / 16];
     const auto start_scores = [&](u32 tile) {
-      const u64 queries = describe(shared_address(group_queries)), tile_keys = describe(key_ring + Ring::offset(tile));
+      const u64 queries = describe(shared_address(group_queries)),
+                tile_keys = describe(key_ring + Ring::offset(tile));
       wgmma_begin();
-      UNROLL for (int k = 0; k < HEAD / 16; ++k)
-        Scores::run(scores, queries + k / 4 * (QUERY_BOX_BYTES / 16) + k % 4 * 2, tile_keys + k / 4 * (Ring::BOX_BYTES / 16) + k % 4 * 2, k > 0);
+      unrolled_for (int k = 0; k < HEAD / 16; ++k)
+        Scores::run(scores, queries + k / 4 * (QUERY_BOX_BYTES / 16) + k % 4 * 2,
+                    tile_keys + k / 4 * (Ring::BOX_BYTES / 16) + k % 4 * 2, k > 0);
       wgmma_commit();
     };
     const auto start_weighing = [&](u32 tile) {
       const u64 tile_values = describe(value_ring + Ring::offset(tile), Ring::BOX_BYTES);
       pin(weighted);
       wgmma_begin();
-      UNROLL for (int k = 0; k < KEYS / 16; ++k) Weigh::run(weighted, probabilities[k], tile_values + k * 128, true);
+      unrolled_for (int k = 0; k < KEYS / 16; ++k)
+        Weigh::run(weighted, probabilities[k], tile_values + k * 128, true);
       wgmma_commit();
     };
     const auto finish_scores = [&](u32 tile) {
@@ -112,7 +128,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
       values.release(tile);
     };
     const auto keep_probabilities = [&] {
-      UNROLL for (int k = 0; k < KEYS / 16; ++k) probabilities[k] = Softmax::operand(scores, k);
+      unrolled_for (int k = 0; k < KEYS / 16; ++k) probabilities[k] = Softmax::operand(scores, k);
     };
 
     start_scores(first);
@@ -137,19 +153,21 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     // clears them, since it may be the first to read them.
     values.await(last);
     for (int i = (rows.length() - (last - origin) * KEYS) * 8 + threadIdx.x % 128; i < KEYS * 8; i += 128)
-      UNROLL for (int box = 0; box < HEAD / 64; ++box)
-        reinterpret_cast<uint4*>(dynamic_shared + Ring::BYTES + Ring::offset(last) + box * Ring::BOX_BYTES)[i] = {};
+      unrolled_for (int box = 0; box < HEAD / 64; ++box)
+        reinterpret_cast<uint4*>(dynamic_shared + Ring::BYTES + Ring::offset(last) +
+                                 box * Ring::BOX_BYTES)[i] = {};
     sync_group();
     start_weighing(last);
     finish_weighing(last);
-    rows.write_output(step, program, first_row, weighted, softmax.mass, own);
+    rows.write_output(step, program, first_row, weighted, softmax, own);
     return last + 1;
   }
 };
 
 // The block's last warpgroup only fetches.
 template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Program>
-INLINE void wgmma_prefill_attention(const Step& step, const Program& program, const TensorMap& key_map, const TensorMap& value_map) {
+INLINE void wgmma_prefill_attention(const Step& step, const Program& program, const TensorMap& key_map,
+                                    const TensorMap& value_map) {
   using Attention = WgmmaAttention<GROUPS, KEYS, STAGES, Scores, Weigh, Program>;
   __shared__ Attention attention;
 
@@ -174,7 +192,8 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
     // The first warpgroup has the first turn, and takes back the last one at the end.
     if (group == GROUPS - 1) pass_barrier(Attention::TURN_BARRIERS, 256);
     u32 tile = 0;
-    for (int unit; (unit = attention.keys.await_unit(tile)) >= 0;) tile = attention.attend(step, program, {step, u32(unit)}, group, tile);
+    for (int unit; (unit = attention.keys.await_unit(tile)) >= 0;)
+      tile = attention.attend(step, program, {step, u32(unit)}, group, tile);
     if (group == 0) await_barrier(Attention::TURN_BARRIERS, 256);
   }
 }

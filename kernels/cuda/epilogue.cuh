@@ -23,8 +23,11 @@ template <int INDEX, int TILE, int WIDTH_, int LANES_, int BATCH_, int HALF, int
   }
 
   INLINE u32 slot(u32 tap, u32 col) const {
-    if constexpr (HALF == 0) return tap * COLS + col - tile * COLS;
-    else return tap * COLS + col / HALF % 2 * (COLS / 2) + col / (2 * HALF) * HALF + col % HALF - tile * (COLS / 2);
+    if constexpr (HALF == 0)
+      return tap * COLS + col - tile * COLS;
+    else
+      return tap * COLS + col / HALF % 2 * (COLS / 2) + col / (2 * HALF) * HALF + col % HALF -
+             tile * (COLS / 2);
   }
 
   // Slots past the section's end repeat its last row, and the epilogue ignores them.
@@ -45,24 +48,30 @@ INLINE Vec<LANES> anchor(const EpilogueInputs<R, S, Tile>& inputs, int row, int 
 }
 
 // The threads that run an epilogue, in whole warps.
-struct Crew { int member, size; };
+struct Crew {
+  int member, size;
+};
 
 // `complete_tile` runs after the epilogue's first loads have started, and must end with a barrier.
 template <int BATCH, class Program, class R, class S, class Tile, class Complete>
-INLINE void run_epilogue(const Step& step, const Program& program, R rows, S section, Tile tile, Crew crew, Complete complete_tile) {
+INLINE void run_epilogue(const Step& step, const Program& program, R rows, S section, Tile tile, Crew crew,
+                         Complete complete_tile) {
   constexpr int PER_ROW = S::COLS / S::LANES, ITEMS = R::ROWS * PER_ROW;
   constexpr int IN_FLIGHT = least(BATCH, ceil_div(ITEMS, R::THREADS));
-  
-  
+
   const EpilogueInputs<R, S, Tile> inputs{rows, section, tile};
   const auto begin = [&](u32 item) {
     const int row = item / PER_ROW, col = section.column(item % PER_ROW * S::LANES);
     const bool wanted = row < rows.count && col < S::WIDTH;
     const auto finish = program.epilogue(section, step, wanted ? rows.first + row : 0, wanted ? col : 0);
-    return [=, &inputs] { if (wanted) finish(inputs); };
+    return [=, &inputs] {
+      if (wanted) finish(inputs);
+    };
   };
-  ROLLED for (int base = 0; base < ITEMS; base += IN_FLIGHT * crew.size) {
-    overlap<IN_FLIGHT>(base + crew.member, crew.size, begin, [&] { if (base == 0) complete_tile(); });
+  rolled_for (int base = 0; base < ITEMS; base += IN_FLIGHT * crew.size) {
+    overlap<IN_FLIGHT>(base + crew.member, crew.size, begin, [&] {
+      if (base == 0) complete_tile();
+    });
     if (base + IN_FLIGHT * crew.size >= rows.count * PER_ROW) break;
   }
 }
@@ -83,7 +92,9 @@ template <class T, int COLS> struct StagedTile {
 
   INLINE T* find(int row, int slot) const { return values + (row - first_row) * STRIDE + slot; }
 
-  template <int LANES> INLINE Vec<LANES> read(int row, int slot) const { return widen(fetch<LANES>(find(row, slot))); }
+  template <int LANES> INLINE Vec<LANES> read(int row, int slot) const {
+    return widen(fetch<LANES>(find(row, slot)));
+  }
 };
 
 // Numbers the tiles so that those which run together share their rows and their weights through L2.

@@ -3,20 +3,27 @@
 #include "ptx.cuh"
 
 // Describes a row-major matrix to the copy engine. The driver fills it in.
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // Completes a phase when its threads have arrived and the bytes that they announced have landed.
 struct Barrier {
   u64 state;
 
   INLINE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
   }
 
-  INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
 
   INLINE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
   }
 
   // Phases count from zero.
@@ -24,25 +31,33 @@ struct Barrier {
     asm volatile(
         "{ .reg .pred done;\n"
         "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "  @!done bra again; }" ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+        "  @!done bra again; }" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
   }
 };
 
 // Orders this thread's ordinary shared-memory accesses before later ones by the copy engine or by wgmma.
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Starts copying the map's box at this row and column. It lands swizzled, in rows of 128 bytes.
-INLINE void copy_box(u32 to, const TensorMap& map, int row, int col, Barrier& landed, u64 policy = KEEP_IN_L2) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
+INLINE void copy_box(u32 to, const TensorMap& map, int row, int col, Barrier& landed,
+                     u64 policy = KEEP_IN_L2) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
 }
 
 // Publishes only this block's shared memory. A full release would wait on global memory for a microsecond.
 INLINE void cluster_arrive() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
 }
 
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
@@ -58,15 +73,18 @@ template <class T> INLINE T* in_block(T* local, int rank) {
 // A transposed operand that is wider than one row continues `next_box_bytes` further on.
 INLINE u64 describe(u32 address, u32 next_box_bytes = 16) {
   constexpr u64 EIGHT_ROWS = 1024, SWIZZLE_128 = 1;
-  return (address & 0x3ffff) >> 4 | u64(next_box_bytes >> 4) << 16 | (EIGHT_ROWS >> 4) << 32 | SWIZZLE_128 << 62;
+  return (address & 0x3ffff) >> 4 | u64(next_box_bytes >> 4) << 16 | (EIGHT_ROWS >> 4) << 32 |
+         SWIZZLE_128 << 62;
 }
 
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> INLINE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void wgmma_await() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Stops the compiler from moving uses of registers across a wgmma fence or wait.
 template <int N> INLINE void pin(float (&registers)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+  unrolled_for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }

@@ -22,35 +22,38 @@ INLINE void mma_matmul(const Step& step, const Program& program) {
   const int copy_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
   u32 weight_rows[COLS / PASS];
   program.with_section(position.column_tile, [&](auto section) {
-    UNROLL for (int pass = 0; pass < COLS / PASS; ++pass) weight_rows[pass] = section.weight_row(pass * PASS + copy_row);
+    unrolled_for (int pass = 0; pass < COLS / PASS; ++pass)
+      weight_rows[pass] = section.weight_row(pass * PASS + copy_row);
   });
   const u32 ring = shared_address(dynamic_shared);
   const auto copy = [&](int index, int stage_row, const T* row, bool wanted) {
     const int k = index * STEP + 8 * chunk;
     wanted = wanted && (K % STEP == 0 || k < K);
-    copy_async(ring + index % STAGES * STAGE_BYTES + swizzled<ROW_BYTES>(stage_row + copy_row, chunk), row + (wanted ? k : 0), wanted);
+    copy_async(ring + index % STAGES * STAGE_BYTES + swizzled<ROW_BYTES>(stage_row + copy_row, chunk),
+               row + (wanted ? k : 0), wanted);
   };
   const auto copy_weights = [&](int index) {
-    UNROLL for (int pass = 0; pass < COLS / PASS; ++pass)
+    unrolled_for (int pass = 0; pass < COLS / PASS; ++pass)
       copy(index, ROWS + pass * PASS, program.weight() + u64(weight_rows[pass]) * K, true);
   };
   const auto copy_inputs = [&](int index) {
-    UNROLL for (int row = 0; row < ROWS; row += PASS) {
+    unrolled_for (int row = 0; row < ROWS; row += PASS) {
       const bool wanted = row + copy_row < rows.count;
       copy(index, row, program.input() + u64(wanted ? first_row + row + copy_row : 0) * K, wanted);
     }
   };
 
-  UNROLL for (int index = 0; index < least(STAGES - 1, STEPS); ++index) copy_weights(index);
+  unrolled_for (int index = 0; index < least(STAGES - 1, STEPS); ++index) copy_weights(index);
   program.prefetch();
   await_predecessor(step);
-  UNROLL for (int index = 0; index < STAGES - 1; ++index) {
+  unrolled_for (int index = 0; index < STAGES - 1; ++index) {
     if (index < STEPS) copy_inputs(index);
     commit_copies();
   }
   program.statistics(step, rows);
 
-  const int lane = lane_id(), warp_row = warp_id() / WARP_COLS * (16 * M), warp_col = warp_id() % WARP_COLS * (8 * N);
+  const int lane = lane_id(), warp_row = warp_id() / WARP_COLS * (16 * M),
+            warp_col = warp_id() % WARP_COLS * (8 * N);
   float sum[M][N][4] = {};
   for (int index = 0; index < STEPS; ++index) {
     await_copies<STAGES - 2>();
@@ -62,14 +65,14 @@ INLINE void mma_matmul(const Step& step, const Program& program) {
     commit_copies();
 
     const u32 stage = ring + index % STAGES * STAGE_BYTES;
-    UNROLL for (int k = 0; k < STEP / 8; k += 2) {
+    unrolled_for (int k = 0; k < STEP / 8; k += 2) {
       uint4 inputs[M];
-      UNROLL for (int m = 0; m < M; ++m)
+      unrolled_for (int m = 0; m < M; ++m)
         inputs[m] = load_matrices(stage + swizzled<ROW_BYTES>(warp_row + 16 * m + lane % 16, k + lane / 16));
-      UNROLL for (int n = 0; n < N; n += 2) {
+      unrolled_for (int n = 0; n < N; n += 2) {
         const int row = warp_col + 8 * n + lane / 16 * 8 + lane % 8;
         const uint4 weights = load_matrices(stage + INPUT_BYTES + swizzled<ROW_BYTES>(row, k + lane / 8 % 2));
-        UNROLL for (int m = 0; m < M; ++m) {
+        unrolled_for (int m = 0; m < M; ++m) {
           mma<T>(sum[m][n], inputs[m], weights.x, weights.y);
           mma<T>(sum[m][n + 1], inputs[m], weights.z, weights.w);
         }
@@ -80,9 +83,11 @@ INLINE void mma_matmul(const Step& step, const Program& program) {
   // The tile takes over the ring's memory.
   rows.sync();
   const StagedTile<f32, COLS> tile{reinterpret_cast<float*>(dynamic_shared), first_row};
-  UNROLL for (int m = 0; m < M; ++m)
-    UNROLL for (int n = 0; n < N; ++n) tile.template write<ROWS>(warp_row + 16 * m, warp_col + 8 * n, sum[m][n]);
+  unrolled_for (int m = 0; m < M; ++m)
+    unrolled_for (int n = 0; n < N; ++n)
+      tile.template write<ROWS>(warp_row + 16 * m, warp_col + 8 * n, sum[m][n]);
   program.with_section(position.column_tile, [&](auto section) {
-    run_epilogue<ceil_div(decltype(section)::BATCH, 2)>(step, program, rows, section, tile, {int(threadIdx.x), THREADS}, [&] { rows.sync(); });
+    run_epilogue<ceil_div(decltype(section)::BATCH, 2)>(step, program, rows, section, tile,
+                                                        {int(threadIdx.x), THREADS}, [&] { rows.sync(); });
   });
 }

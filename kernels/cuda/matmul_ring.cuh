@@ -6,7 +6,8 @@
 // A stage is 64 of the depth for ROWS inputs and COLS weights. The ring lies at the start of dynamic shared
 // memory, and `index` counts stages since the kernel began. The weights' map has boxes of RUN rows.
 template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing {
-  static constexpr int STEP = 64, ROW_BYTES = 2 * STEP, INPUT_BYTES = ROWS * ROW_BYTES, STAGE_BYTES = (ROWS + COLS) * ROW_BYTES;
+  static constexpr int STEP = 64, ROW_BYTES = 2 * STEP, INPUT_BYTES = ROWS * ROW_BYTES,
+                       STAGE_BYTES = (ROWS + COLS) * ROW_BYTES;
   static constexpr int BYTES = STAGES * STAGE_BYTES;
   // Each warpgroup multiplies this many slabs of 64 rows. If ROWS is under 64, wgmma reads on into the
   // weights, and the rows that it makes of them are dropped.
@@ -30,48 +31,55 @@ template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing
                    TilePosition position, u32 index, int first_step, int steps) {
     int weight_rows[COLS / RUN];
     program.with_section(position.column_tile, [&](auto section) {
-      UNROLL for (int run = 0; run < COLS / RUN; ++run) weight_rows[run] = section.weight_row(run * RUN);
+      unrolled_for (int run = 0; run < COLS / RUN; ++run) weight_rows[run] = section.weight_row(run * RUN);
     });
     const u64 policy = program.rows(step) > ROWS ? KEEP_IN_L2 : READ_ONCE;
     const auto copy_weights = [&](int i) {
       Barrier& landed = full[(index + i) % STAGES];
       if (index + i >= STAGES) empty[(index + i) % STAGES].await_phase((index + i) / STAGES - 1);
       landed.arrive_expecting(STAGE_BYTES);
-      UNROLL for (int run = 0; run < COLS / RUN; ++run)
-        copy_box(stage(index + i) + INPUT_BYTES + run * RUN * ROW_BYTES, weight, weight_rows[run], (first_step + i) * STEP, landed, policy);
+      unrolled_for (int run = 0; run < COLS / RUN; ++run)
+        copy_box(stage(index + i) + INPUT_BYTES + run * RUN * ROW_BYTES, weight, weight_rows[run],
+                 (first_step + i) * STEP, landed, policy);
     };
     const int early = index == 0 ? least(STAGES, steps) : 0;
-    ROLLED for (int i = 0; i < early; ++i) copy_weights(i);
+    rolled_for (int i = 0; i < early; ++i) copy_weights(i);
     if (index == 0) await_predecessor(step);
-    ROLLED for (int i = 0; i < steps; ++i) {
+    rolled_for (int i = 0; i < steps; ++i) {
       if (i >= early) copy_weights(i);
-      copy_box(stage(index + i), input, position.row_tile * ROWS, (first_step + i) * STEP, full[(index + i) % STAGES]);
+      copy_box(stage(index + i), input, position.row_tile * ROWS, (first_step + i) * STEP,
+               full[(index + i) % STAGES]);
     }
   }
 
   // Wgmma::run is the instruction for 64 × COLS.
   template <class Wgmma> INLINE void multiply(Sums& sums, int group, u32 index, int steps) {
-    const auto release = [&](u32 index) { if (threadIdx.x % 128 == 0) empty[index % STAGES].arrive(); };
-    ROLLED for (int i = 0; i < steps; ++i, ++index) {
-      const u64 inputs = describe(stage(index) + group * SLABS * 64 * ROW_BYTES), weights = describe(stage(index) + INPUT_BYTES);
+    const auto release = [&](u32 index) {
+      if (threadIdx.x % 128 == 0) empty[index % STAGES].arrive();
+    };
+    rolled_for (int i = 0; i < steps; ++i, ++index) {
+      const u64 inputs = describe(stage(index) + group * SLABS * 64 * ROW_BYTES),
+                weights = describe(stage(index) + INPUT_BYTES);
       full[index % STAGES].await_phase(index / STAGES);
-      UNROLL for (auto& slab : sums) pin(slab);
+      unrolled_for (auto& slab : sums) pin(slab);
       wgmma_begin();
-      UNROLL for (int k = 0; k < STEP / 16; ++k)
-        UNROLL for (int slab = 0; slab < SLABS; ++slab)
-          Wgmma::run(sums[slab], inputs + slab * (64 * ROW_BYTES / 16) + 2 * k, weights + 2 * k, i > 0 || k > 0);
+      unrolled_for (int k = 0; k < STEP / 16; ++k)
+        unrolled_for (int slab = 0; slab < SLABS; ++slab)
+          Wgmma::run(sums[slab], inputs + slab * (64 * ROW_BYTES / 16) + 2 * k, weights + 2 * k,
+                     i > 0 || k > 0);
       wgmma_commit();
       wgmma_await<1>();
       if (i > 0) release(index - 1);
     }
     wgmma_await<0>();
-    UNROLL for (auto& slab : sums) pin(slab);
+    unrolled_for (auto& slab : sums) pin(slab);
     release(index - 1);
   }
 
   template <class Tile> static INLINE void write(const Sums& sums, int group, const Tile& tile) {
-    UNROLL for (int slab = 0; slab < SLABS; ++slab)
-      UNROLL for (int n = 0; n < COLS / 8; ++n)
-        tile.template write<ROWS>((group * SLABS + slab) * 64 + warp_id() % 4 * 16, 8 * n, sums[slab] + 4 * n);
+    unrolled_for (int slab = 0; slab < SLABS; ++slab)
+      unrolled_for (int n = 0; n < COLS / 8; ++n)
+        tile.template write<ROWS>((group * SLABS + slab) * 64 + warp_id() % 4 * 16, 8 * n,
+                                  sums[slab] + 4 * n);
   }
 };

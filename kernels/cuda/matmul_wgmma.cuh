@@ -9,20 +9,23 @@ template <int COLS, int SPLIT> struct ClusterTile : StagedTile<f32, COLS> {
   template <int LANES> INLINE Vec<LANES> read(int row, int slot) const {
     if constexpr (SPLIT == 1) return StagedTile<f32, COLS>::template read<LANES>(row, slot);
     Vec<LANES> total = {};
-    UNROLL for (int rank = 0; rank < SPLIT; ++rank) total = op::add(total, widen(fetch<LANES>(in_block(this->find(row, slot), rank))));
+    unrolled_for (int rank = 0; rank < SPLIT; ++rank)
+      total = op::add(total, widen(fetch<LANES>(in_block(this->find(row, slot), rank))));
     return total;
   }
 };
 
 template <int ROWS, int COLS, int RUN, int STAGES, int SPLIT, class Wgmma, class Program>
-INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorMap& input, const TensorMap& weight) {
+INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorMap& input,
+                         const TensorMap& weight) {
   constexpr int GROUPS = ceil_div(ROWS, 64), THREADS = 128 * GROUPS, SHARE = ceil_div(ROWS, SPLIT);
   using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS>;
   constexpr int ALL_STEPS = ceil_div(Program::K, Ring::STEP);
   __shared__ Ring ring;
 
   release_successor();
-  const int total_rows = program.rows(step), row_tiles = ceil_div(total_rows, ROWS), rank = blockIdx.x % SPLIT;
+  const int total_rows = program.rows(step), row_tiles = ceil_div(total_rows, ROWS),
+            rank = blockIdx.x % SPLIT;
   if (blockIdx.x / SPLIT >= row_tiles * Program::TILES) return sit_out(step);
   const TilePosition position(blockIdx.x / SPLIT, row_tiles, Program::TILES);
   const int first_step = rank * ALL_STEPS / SPLIT, steps = (rank + 1) * ALL_STEPS / SPLIT - first_step;
@@ -35,25 +38,23 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
     return;
   }
   const int first_row = position.row_tile * ROWS, tile_rows = least(ROWS, total_rows - first_row);
-  const Rows<THREADS, SHARE, Program::STATISTICS> rows{first_row + rank * SHARE, least(SHARE, tile_rows - rank * SHARE)};
+  const Rows<THREADS, SHARE, Program::STATISTICS> rows{first_row + rank * SHARE,
+                                                       least(SHARE, tile_rows - rank * SHARE)};
   await_predecessor(step);
   program.statistics(step, rows);
-  MARK(1);
   typename Ring::Sums sums;
   ring.template multiply<Wgmma>(sums, threadIdx.x / 128, 0, steps);
-  MARK(2);
 
   // The tile takes over the ring's memory.
   rows.sync();
   const ClusterTile<COLS, SPLIT> tile{{reinterpret_cast<float*>(dynamic_shared), first_row}};
   Ring::write(sums, threadIdx.x / 128, tile);
   if constexpr (SPLIT > 1) cluster_arrive();
-  MARK(3);
   program.with_section(position.column_tile, [&](auto section) {
-    run_epilogue<(COLS > 128 ? decltype(section)::BATCH : ceil_div(decltype(section)::BATCH, 2))>(step, program, rows, section, tile, {int(threadIdx.x), THREADS}, [&] { SPLIT > 1 ? cluster_wait() : rows.sync(); MARK(4); });
+    run_epilogue<(COLS > 128 ? decltype(section)::BATCH : ceil_div(decltype(section)::BATCH, 2))>(
+        step, program, rows, section, tile, {int(threadIdx.x), THREADS},
+        [&] { SPLIT > 1 ? cluster_wait() : rows.sync(); });
   });
-  MARK(5);
   // A block's shared memory must outlive the others' reads of it.
   if constexpr (SPLIT > 1) cluster_arrive(), cluster_wait();
-  MARK(6);
 }

@@ -9,50 +9,59 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // L2 policies, as `createpolicy` encodes them. What is read once should not push out code and activations.
-#ifdef NOEVICT // EXPERIMENT
-constexpr u64 KEEP_IN_L2 = 0x1000000000000000, READ_ONCE = KEEP_IN_L2; // EXPERIMENT
-#else // EXPERIMENT
 constexpr u64 KEEP_IN_L2 = 0x1000000000000000, READ_ONCE = 0x12f0000000000000;
-#endif // EXPERIMENT
 
-#define LOAD_IF(instruction)                                                  \
-  uint4 data = {};                                                            \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p " instruction "; }"  \
-               : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)       \
-               : "l"(from), "r"(int(wanted)), "l"(READ_ONCE) : "memory");     \
+#define LOAD_IF(instruction, policy)                                         \
+  uint4 data = {};                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p " instruction "; }" \
+               : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)      \
+               : "l"(from), "r"(int(wanted)), "l"(policy)                    \
+               : "memory");                                                  \
   return data
 
 // Sixteen bytes, or zeros, without a branch.
-INLINE uint4 load_if(const void* from, bool wanted) { LOAD_IF("ld.v4.u32 {%0, %1, %2, %3}, [%4]"); }
+INLINE uint4 load_if(const void* from, bool wanted) {
+  LOAD_IF("ld.v4.u32 {%0, %1, %2, %3}, [%4]", KEEP_IN_L2);
+}
 
-// The same for global memory that is read once. With `.nc`, ptxas would sink it below `await_predecessor`.
-INLINE uint4 load_streaming(const void* from, bool wanted) {
-  LOAD_IF("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6");
+// The same for global memory that this multiprocessor reads once. With `.nc`, ptxas would sink it below
+// `await_predecessor`.
+INLINE uint4 load_streaming(const void* from, bool wanted, u64 policy = READ_ONCE) {
+  LOAD_IF("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6", policy);
 }
 
 #undef LOAD_IF
 
 // Starts copying sixteen bytes to shared memory, or zeros.
 INLINE void copy_async(u32 to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // The byte offset of a row's 16-byte chunk in a tile whose eight neighbouring rows use distinct banks.
-template <int ROW_BYTES> INLINE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + ((chunk ^ row % 8) << 4); }
+template <int ROW_BYTES> INLINE u32 swizzled(int row, int chunk) {
+  return row * ROW_BYTES + ((chunk ^ row % 8) << 4);
+}
 
 // Four 8×8 matrices, whose rows the lanes point at in order.
 template <bool TRANSPOSED = false> INLINE uint4 load_matrices(u32 from) {
   uint4 m;
   if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from) : "memory");
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(from)
+                 : "memory");
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from) : "memory");
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(from)
+                 : "memory");
   return m;
 }
 
@@ -61,13 +70,16 @@ template <bool TRANSPOSED = false> INLINE uint4 load_matrices(u32 from) {
 //   b:   rows 2t, 2t + 1 of column g, then the same 8 rows on;
 //   sum: columns 2t, 2t + 1 of row g, then of row g + 8.
 template <class T> INLINE void mma(float* sum, uint4 a, u32 b0, u32 b1) {
-#define MMA(type)                                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                 \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                              \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                       \
+#define MMA(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-  if constexpr (same<T, bf16>) MMA("bf16");
-  else MMA("f16");
+  if constexpr (same<T, bf16>)
+    MMA("bf16");
+  else
+    MMA("f16");
 #undef MMA
 }
 
@@ -79,5 +91,9 @@ template <class T> INLINE void mma_rows(float* sum, uint4 upper, uint4 lower, ui
 }
 
 // Barriers among some of a block's warps. Barrier 0 is __syncthreads's, and 1 is that of `Rows`.
-INLINE void await_barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-INLINE void pass_barrier(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void await_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+INLINE void pass_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}

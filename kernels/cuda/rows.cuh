@@ -24,18 +24,20 @@ template <int THREADS_, int ROWS_, int STATISTICS> struct Rows {
 };
 
 template <class Op, int N> INLINE float across_vector(float total, Vec<N> value) {
-  UNROLL for (int i = 0; i < N; ++i) total = Op::combine(total, value[i]);
+  unrolled_for (int i = 0; i < N; ++i) total = Op::combine(total, value[i]);
   return total;
 }
 
 // Computes a statistic of each whole row. It can be read after the next barrier.
-template <class Op, int WIDTH, int LANES, class R, class F> INLINE void reduce_rows(const R& rows, int index, F function) {
+template <class Op, int WIDTH, int LANES, class R, class F>
+INLINE void reduce_rows(const R& rows, int index, F function) {
   const int member = threadIdx.x % R::TEAM;
-  UNROLL for (int base = 0; base < R::ROWS; base += R::THREADS / R::TEAM) {
+  unrolled_for (int base = 0; base < R::ROWS; base += R::THREADS / R::TEAM) {
     const int row = base + threadIdx.x / R::TEAM;
     float total = Op::identity();
     if (row < rows.count) {
-      _Pragma("unroll 8") for (int start = 0; start < WIDTH; start += R::TEAM * LANES) {
+#pragma unroll 8
+      for (int start = 0; start < WIDTH; start += R::TEAM * LANES) {
         const int col = start + member * LANES;
         const auto value = function(rows.first + row, least(col, WIDTH - LANES))(rows);
         if (col < WIDTH) total = across_vector<Op>(total, value);
@@ -59,7 +61,8 @@ template <class Op, int GROUP, int N> INLINE Vec<1> reduce_lanes(Vec<N> value) {
 // Reduces a group that does not line up with the lanes.
 template <class Op, int GROUP, class F> INLINE Vec<1> reduce_serially(F member) {
   float total = Op::identity();
-  _Pragma("unroll 8") for (int i = 0; i < GROUP; ++i) total = Op::combine(total, member(i)[0]);
+#pragma unroll 8
+  for (int i = 0; i < GROUP; ++i) total = Op::combine(total, member(i)[0]);
   return {Op::finish(total, GROUP)};
 }
 
@@ -67,14 +70,16 @@ template <int HEAD, int HALF> INLINE u32 partner(u32 col) {
   return col % HEAD < HALF ? col + HALF : col % HEAD < 2 * HALF ? col - HALF : col;
 }
 
-template <int HEAD, int HALF, int N> INLINE Vec<N> rotate(u32 col, Vec<N> own, Vec<N> other, Vec<N> cos, Vec<N> sin) {
+template <int HEAD, int HALF, int N>
+INLINE Vec<N> rotate(u32 col, Vec<N> own, Vec<N> other, Vec<N> cos, Vec<N> sin) {
   if (col % HEAD >= 2 * HALF) return own;
   const float sign = col % HEAD < HALF ? -1.0f : 1.0f;
   return tabulate<N>([&](int i) { return own[i] * cos[i] + sign * other[i] * sin[i]; });
 }
 
 // Begins N items, calls `meanwhile`, and finishes them.
-template <int N, class Begin, class Meanwhile> INLINE void overlap(int item, int stride, Begin begin, Meanwhile meanwhile) {
+template <int N, class Begin, class Meanwhile>
+INLINE void overlap(int item, int stride, Begin begin, Meanwhile meanwhile) {
   if constexpr (N == 0) {
     meanwhile();
   } else {
@@ -98,7 +103,8 @@ template <int WIDTH, int LANES, class R, class F> INLINE void for_each_result(co
 // Brings a weight vector into L2 before the wait, so that no dependent load goes as far as main memory.
 template <int WIDTH, class T> INLINE void prefetch_vector(const T* vector) {
   if (blockIdx.x != 0 || blockIdx.y != 0) return;
-  for (int col = threadIdx.x * (64 / sizeof(T)); col < WIDTH; col += blockDim.x * (64 / sizeof(T))) prefetch_to_l2(vector + col);
+  for (int col = threadIdx.x * (64 / sizeof(T)); col < WIDTH; col += blockDim.x * (64 / sizeof(T)))
+    prefetch_to_l2(vector + col);
 }
 
 // A kernel with no anchor: one block for each row.

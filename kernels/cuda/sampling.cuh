@@ -1,8 +1,8 @@
 // Draws each output's token by the Gumbel-max rule that `Draw` defines.
 //
-// Many blocks scan a row for the winner among all its tokens. One block then checks that winner against top-k,
-// top-p and min-p. These keep the likeliest tokens, so if it fails, so does every token that is no likelier,
-// and the pass that found it out has also found the winner among the rest. Nothing is ever sorted.
+// Many blocks scan a row for the winner among all its tokens. One block then checks that winner against
+// top-k, top-p and min-p. These keep the likeliest tokens, so if it fails, so does every token that is no
+// likelier, and the pass that found it out has also found the winner among the rest. Nothing is ever sorted.
 #pragma once
 #include "rows.cuh"
 
@@ -13,7 +13,9 @@ struct Survey {
   // The largest logit, and the sum of exp((logit - peak) / temperature). A NaN here fails the row.
   float peak = -INFINITE, mass = 0.0f;
 
-  INLINE float mass_under(float top, float coldness) const { return peak == top ? mass : mass * __expf((peak - top) * coldness); }
+  INLINE float mass_under(float top, float coldness) const {
+    return peak == top ? mass : mass * __expf((peak - top) * coldness);
+  }
 };
 
 // Unsigned integers in the same order as the floats.
@@ -25,7 +27,9 @@ INLINE u32 ordered_bits(float value) {
 INLINE float from_ordered_bits(u32 bits) { return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits); }
 
 INLINE Survey across_warp(Survey own, float coldness) {
-  const auto largest = [](float value) { return from_ordered_bits(__reduce_max_sync(~0u, ordered_bits(value))); };
+  const auto largest = [](float value) {
+    return from_ordered_bits(__reduce_max_sync(~0u, ordered_bits(value)));
+  };
   Survey all;
   all.score = largest(own.score);
   all.token = __reduce_min_sync(~0u, own.score == all.score ? own.token : all.token);
@@ -72,26 +76,29 @@ template <int VOCABULARY> struct LogitRow {
 
   INLINE float coldness() const { return temperature > 0 ? 1.0f / temperature : 1.0f; }
 
-  // Calls `visit(tokens, logits)` for batches of one of `parts` parts of the row, in the order of their tokens.
-  // A token that is masked or past the end has the logit −∞.
+  // Calls `visit(tokens, logits)` for batches of one of `parts` parts of the row, in the order of their
+  // tokens. A token that is masked or past the end has the logit −∞.
   template <class F> INLINE void for_each_batch(F visit, int part = 0, int parts = 1) const {
     const int stride = parts * blockDim.x * LANES;
-    ROLLED for (int first = (part * blockDim.x + threadIdx.x) * LANES; first < VOCABULARY; first += BATCH / LANES * stride) {
+    rolled_for (int first = (part * blockDim.x + threadIdx.x) * LANES; first < VOCABULARY;
+                first += BATCH / LANES * stride) {
       const auto token = [=](int i) { return first + i / LANES * stride + i % LANES; };
       Vec<LANES> loaded[BATCH / LANES];
       u32 allowed[BATCH / LANES];
-      UNROLL for (int i = 0; i < BATCH; i += LANES) {
+      unrolled_for (int i = 0; i < BATCH; i += LANES) {
         const u32 at = least(token(i), VOCABULARY - LANES);
         loaded[i / LANES] = widen(fetch<LANES>(logits + at));
         allowed[i / LANES] = token(i) >= VOCABULARY ? 0 : mask ? mask[at / 32] >> at % 32 : ~0u;
       }
-      visit(token, tabulate<BATCH>([&](int i) { return allowed[i / LANES] >> i % LANES & 1 ? loaded[i / LANES][i % LANES] : -INFINITE; }));
+      visit(token, tabulate<BATCH>([&](int i) {
+              return allowed[i / LANES] >> i % LANES & 1 ? loaded[i / LANES][i % LANES] : -INFINITE;
+            }));
     }
   }
 
   template <class F> INLINE void for_each(F visit) const {
     for_each_batch([&](auto token, Vec<BATCH> batch) {
-      UNROLL for (int i = 0; i < BATCH; ++i)
+      unrolled_for (int i = 0; i < BATCH; ++i)
         if (token(i) < VOCABULARY) visit(token(i), batch[i]);
     });
   }
@@ -100,23 +107,27 @@ template <int VOCABULARY> struct LogitRow {
   INLINE Survey survey(float lowest, int part = 0, int parts = 1) const {
     const float cold = coldness();
     Survey own;
-    for_each_batch([&](auto token, Vec<BATCH> batch) {
-      batch = tabulate<BATCH>([&](int i) { return batch[i] < lowest ? -INFINITE : batch[i]; });
-      const float peak = across_vector<op::peak>(own.peak, batch), shift = peak > -INFINITE ? peak : 0.0f;
-      own.mass = own.mass_under(peak, cold);
-      own.peak = peak;
-      UNROLL for (int i = 0; i < BATCH; ++i) {
-        own.mass += fast_exp2((batch[i] - shift) * (cold * LOG2_E));
-        own.count += batch[i] > -INFINITE;
-      }
-      const auto enter = [&](int i, float score) { if (score > own.score) own.score = score, own.logit = batch[i], own.token = token(i); };
-      if (temperature == 0) {
-        UNROLL for (int i = 0; i < BATCH; ++i) enter(i, batch[i]);
-      } else {
-        UNROLL for (int i = 0; i < BATCH; ++i)
-          if (batch[i] > -INFINITE) enter(i, batch[i] * cold + gumbel_noise(key, token(i)));
-      }
-    }, part, parts);
+    for_each_batch(
+        [&](auto token, Vec<BATCH> batch) {
+          batch = tabulate<BATCH>([&](int i) { return batch[i] < lowest ? -INFINITE : batch[i]; });
+          const float peak = across_vector<op::peak>(own.peak, batch), shift = peak > -INFINITE ? peak : 0.0f;
+          own.mass = own.mass_under(peak, cold);
+          own.peak = peak;
+          unrolled_for (int i = 0; i < BATCH; ++i) {
+            own.mass += fast_exp2((batch[i] - shift) * (cold * LOG2_E));
+            own.count += batch[i] > -INFINITE;
+          }
+          const auto enter = [&](int i, float score) {
+            if (score > own.score) own.score = score, own.logit = batch[i], own.token = token(i);
+          };
+          if (temperature == 0) {
+            unrolled_for (int i = 0; i < BATCH; ++i) enter(i, batch[i]);
+          } else {
+            unrolled_for (int i = 0; i < BATCH; ++i)
+              if (batch[i] > -INFINITE) enter(i, batch[i] * cold + gumbel_noise(key, token(i)));
+          }
+        },
+        part, parts);
     return across_block(own, cold);
   }
 
@@ -139,7 +150,7 @@ template <int VOCABULARY> struct LogitRow {
 
       const int own = counts[threadIdx.x];
       int above = own;
-      UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+      unrolled_for (int gap = 1; gap < 32; gap *= 2) {
         const int higher = __shfl_down_sync(~0u, above, gap);
         if (lane_id() + gap < 32) above += higher;
       }
@@ -163,14 +174,16 @@ template <int VOCABULARY> struct LogitRow {
   INLINE int draw(const Output& output, const Survey all) const {
     const float cold = coldness();
     Survey winner = all;
-    if (temperature == 0 || (output.top_k == 0 && output.top_p >= 1 && output.min_p <= 0)) return winner.token;
-    if (output.top_k > 0 && output.top_p < 1) winner = survey_again(least_logit(key_reached_by(output.top_k)));
+    if (temperature == 0 || (output.top_k == 0 && output.top_p >= 1 && output.min_p <= 0))
+      return winner.token;
+    if (output.top_k > 0 && output.top_p < 1)
+      winner = survey_again(least_logit(key_reached_by(output.top_k)));
     const float allowed_mass = output.top_p < 1 ? output.top_p * winner.mass : INFINITE;
     while (winner.logit < all.peak) {
       const float pivot = winner.logit;
       const Survey likelier = survey_again(nextafterf(pivot, INFINITE));
-      const bool is_kept = (output.top_k == 0 || likelier.count < output.top_k) && likelier.mass < allowed_mass &&
-                           __expf((pivot - all.peak) * cold) >= output.min_p;
+      const bool is_kept = (output.top_k == 0 || likelier.count < output.top_k) &&
+                           likelier.mass < allowed_mass && __expf((pivot - all.peak) * cold) >= output.min_p;
       if (is_kept || likelier.logit <= pivot) break;
       winner = likelier;
     }
@@ -208,7 +221,8 @@ INLINE void resolve_tokens(const Step& step) {
   release_successor();
   await_predecessor(step);
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
-  if (row < step.header->tokens && step.token_ids[row] < 0) step.token_ids[row] = step.sampled[~step.token_ids[row]];
+  if (row < step.header->tokens && step.token_ids[row] < 0)
+    step.token_ids[row] = step.sampled[~step.token_ids[row]];
 }
 
 // One block for each output. Each edit keeps the raw logit in its `bias`, for logprobs.
@@ -227,7 +241,9 @@ template <int VOCABULARY> INLINE void edit_logits(const Step& step, float* logit
 }
 
 // Splits rows until they fill BLOCKS blocks, but into at most PARTS parts.
-template <int BLOCKS, int PARTS> INLINE int parts_per_row(const Step& step) { return least(most(BLOCKS / most(step.header->outputs, 1), 1), PARTS); }
+template <int BLOCKS, int PARTS> INLINE int parts_per_row(const Step& step) {
+  return least(most(BLOCKS / most(step.header->outputs, 1), 1), PARTS);
+}
 
 template <int VOCABULARY, int BLOCKS, int PARTS> INLINE void scan_logits(const Step& step, float* logits) {
   release_successor();

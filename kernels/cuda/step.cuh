@@ -9,13 +9,21 @@ constexpr int MAX_TOP_LOGPROBS = 32;
 struct alignas(16) DecodeItem {
   int row, pages, length;
   int begin, end;
-  // The sequence's items are consecutive.
-  int first_item;
+  // Where it posts its result in the mailbox. The context's last item instead collects all from the first
+  // place.
+  int first_place, place;
 };
 
-// Consecutive tokens of a sequence that brings several.
+// Consecutive tokens of a sequence that brings several, from `row` and `position` on.
+//
+// Or, if `part` is not negative, that part of a prefix that some decoding sequences share: the keys from
+// `begin` to `position`, for the members from `row` on.
 struct alignas(16) PrefillItem {
-  int row, pages, position, tokens;
+  int row, pages, begin, position, tokens, part;
+};
+
+struct Member {
+  int row, first_place;
 };
 
 struct Output {
@@ -59,6 +67,7 @@ struct Step {
   const Output* outputs;
   const DecodeItem* decode_items;
   const PrefillItem* prefill_items;
+  const Member* members;
   const int* pages;
   // The previous step's tokens.
   int* sampled;
@@ -73,7 +82,8 @@ struct Step {
 
 // Where column `col` of a token lies in a cache of [page][head][PAGE_TOKENS][HEAD].
 template <int WIDTH, int HEAD> INLINE u64 cache_offset(u32 slot, u32 col) {
-  return u64(slot / PAGE_TOKENS) * (PAGE_TOKENS * WIDTH) + (col / HEAD * PAGE_TOKENS + slot % PAGE_TOKENS) * HEAD + col % HEAD;
+  return u64(slot / PAGE_TOKENS) * (PAGE_TOKENS * WIDTH) +
+         (col / HEAD * PAGE_TOKENS + slot % PAGE_TOKENS) * HEAD + col % HEAD;
 }
 
 // Programmatic dependent launch. Every kernel lets its successor start at once, and until it has awaited its
@@ -99,8 +109,3 @@ INLINE void await_predecessor(const Step& step) {
 INLINE void sit_out(const Step& step) {
   if (blockIdx.x == 0 && blockIdx.y == 0) await_predecessor(step);
 }
-#ifdef MARKS // EXPERIMENT
-#define MARK(i) do { if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) { u64 now; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now) :: "memory"); step.began[1024 * i] = now; } } while (0) // EXPERIMENT
-#else // EXPERIMENT
-#define MARK(i) // EXPERIMENT
-#endif // EXPERIMENT

@@ -6,12 +6,16 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i32 = int;
 using f32 = float;
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
 
 #define INLINE __forceinline__
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define unrolled_for _Pragma("unroll") for
+#define rolled_for _Pragma("unroll 1") for
 #define INFINITE __int_as_float(0x7f800000)
 
 template <class A, class B> constexpr bool same = false;
@@ -28,8 +32,10 @@ INLINE int warp_id() { return threadIdx.x / 32; }
 // Rounds two values into one register, the first in its low half.
 template <class T> INLINE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (same<T, bf16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
@@ -60,7 +66,7 @@ template <int N> struct Vec {
 
 template <int N, class F> INLINE Vec<N> tabulate(F element) {
   Vec<N> result;
-  UNROLL for (int i = 0; i < N; ++i) result.at[i] = element(i);
+  unrolled_for (int i = 0; i < N; ++i) result.at[i] = element(i);
   return result;
 }
 
@@ -69,8 +75,12 @@ template <class T, int N> struct alignas(least(N * sizeof(T), 16)) Packed {
   static constexpr int WORDS = N * sizeof(T) / 4;
   u32 words[WORDS];
 };
-template <> struct Packed<bf16, 1> { u16 words[1]; };
-template <> struct Packed<f16, 1> { u16 words[1]; };
+template <> struct Packed<bf16, 1> {
+  u16 words[1];
+};
+template <> struct Packed<f16, 1> {
+  u16 words[1];
+};
 
 template <int N, class T> INLINE Packed<T, N> fetch(const T* from) {
   return *reinterpret_cast<const Packed<T, N>*>(from);
@@ -78,17 +88,22 @@ template <int N, class T> INLINE Packed<T, N> fetch(const T* from) {
 
 template <class T, int N> INLINE Vec<N> widen(Packed<T, N> packed) {
   return tabulate<N>([&](int i) {
-    if constexpr (same<T, f32>) return __uint_as_float(packed.words[i]);
-    else if constexpr (same<T, i32>) return float(i32(packed.words[i]));
-    else return unpack<T>(packed.words[i / 2], i % 2);
+    if constexpr (same<T, f32>)
+      return __uint_as_float(packed.words[i]);
+    else if constexpr (same<T, i32>)
+      return float(i32(packed.words[i]));
+    else
+      return unpack<T>(packed.words[i / 2], i % 2);
   });
 }
 
 template <class T, int N, int M> INLINE Packed<T, N> narrow(Vec<M> value) {
   Packed<T, N> packed;
-  UNROLL for (int i = 0; i < N; i += 4 / sizeof(T)) {
-    if constexpr (same<T, f32>) packed.words[i] = __float_as_uint(value[i]);
-    else packed.words[i / 2] = pack<T>(value[i], value[i + 1]);
+  unrolled_for (int i = 0; i < N; i += 4 / sizeof(T)) {
+    if constexpr (same<T, f32>)
+      packed.words[i] = __float_as_uint(value[i]);
+    else
+      packed.words[i / 2] = pack<T>(value[i], value[i + 1]);
   }
   return packed;
 }
@@ -102,9 +117,12 @@ template <class T, int N> INLINE Vec<N> rounded(Vec<N> value) { return widen(nar
 // The IR's elementwise ops, under the IR's names.
 namespace op {
 
-#define UNARY(name, formula)                                                 \
-  template <int N> INLINE Vec<N> name(Vec<N> value) {                        \
-    return tabulate<N>([&](int i) { float x = value[i]; return formula; });  \
+#define UNARY(name, formula)                          \
+  template <int N> INLINE Vec<N> name(Vec<N> value) { \
+    return tabulate<N>([&](int i) {                   \
+      float x = value[i];                             \
+      return formula;                                 \
+    });                                               \
   }
 UNARY(cast, x)
 UNARY(neg, -x)
@@ -116,13 +134,16 @@ UNARY(erf, erff(x))
 UNARY(sin, sinf(x))
 UNARY(cos, cosf(x))
 
-#define BINARY(name, formula)                                                                      \
-  template <int N, int M> INLINE Vec<most(N, M)> name(Vec<N> left, Vec<M> right) {                 \
-    return tabulate<most(N, M)>([&](int i) { float a = left[i], b = right[i]; return formula; });  \
+#define BINARY(name, formula)                                                      \
+  template <int N, int M> INLINE Vec<most(N, M)> name(Vec<N> left, Vec<M> right) { \
+    return tabulate<most(N, M)>([&](int i) {                                       \
+      float a = left[i], b = right[i];                                             \
+      return formula;                                                              \
+    });                                                                            \
   }
 BINARY(add, a + b)
 BINARY(sub, a - b)
-BINARY(mul, a * b)
+BINARY(mul, a* b)
 BINARY(div, a / b)
 BINARY(max, fmaxf(a, b))
 
@@ -143,6 +164,7 @@ struct peak {
 // Combines each aligned run of LANES lanes, and gives all of them the result.
 template <class Op, int LANES> INLINE float across_lanes(float value) {
   const u32 run = (0xffffffffu >> (32 - LANES)) << (lane_id() & ~(LANES - 1));
-  UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) value = Op::combine(value, __shfl_xor_sync(run, value, gap));
+  unrolled_for (int gap = LANES / 2; gap > 0; gap /= 2)
+    value = Op::combine(value, __shfl_xor_sync(run, value, gap));
   return value;
 }

@@ -12,8 +12,9 @@ pub struct DecodeItem {
     pub length: u32,
     pub begin: u32,
     pub end: u32,
-    pub first_item: u32,
-    pub padding: [u32; 2],
+    pub first_place: u32,
+    pub place: u32,
+    pub padding: u32,
 }
 
 #[repr(C, align(16))]
@@ -21,8 +22,18 @@ pub struct DecodeItem {
 pub struct PrefillItem {
     pub row: u32,
     pub pages: u32,
+    pub begin: u32,
     pub position: u32,
     pub tokens: u32,
+    pub part: i32,
+    pub padding: [u32; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Member {
+    pub row: u32,
+    pub first_place: u32,
 }
 
 #[repr(C)]
@@ -80,6 +91,7 @@ pub struct Step {
     pub outputs: u64,
     pub decode_items: u64,
     pub prefill_items: u64,
+    pub members: u64,
     pub pages: u64,
     pub sampled: u64,
     pub scratch: u64,

@@ -13,6 +13,7 @@ use crate::program::statistics;
 const STREAM_INTAKE: f64 = 118.0;
 const TILE_INTAKE: f64 = 95.0;
 const PEAK_INTAKE: f64 = 80.0;
+const CLUSTER_INTAKE: f64 = 45.0;
 
 /// A streaming warp's time for one step, a round of its loads, and a block's row statistics.
 const STREAM_STEP_NS: f64 = 180.0;
@@ -26,7 +27,7 @@ const REFILL_NS: f64 = 2000.0;
 const TILE_STEP_NS: f64 = 200.0;
 /// A block's start and end, and what a cluster adds for each of its blocks.
 const BLOCK_NS: f64 = 1750.0;
-const CLUSTER_NS: f64 = 400.0;
+const CLUSTER_NS: f64 = 350.0;
 /// A persistent block leaves its neighbours no room to start early.
 const PERSISTENT_NS: f64 = 1350.0;
 /// A thread's time for one element of an epilogue. Rotation nearly doubles it, and a product in f32 triples it.
@@ -83,7 +84,7 @@ impl Matmul<'_> {
         // Small products wait on shared memory for their factors.
         let effective_area = match engine {
             Engine::Mma { .. } => (rows + 32) * (cols + 32),
-            _ => rows.next_multiple_of(64) * (cols + 60),
+            _ => rows.next_multiple_of(64) * (cols + 32),
         };
         let step_ns = (2 * effective_area * STEP * target.cores) as f64 / target.flops;
 
@@ -99,8 +100,8 @@ impl Matmul<'_> {
                 if is_pipelined { 1.2 * epilogue_ns / tiling.workers() as f64 } else { 0.0 },
             ];
             // What comes from main memory also holds up what comes from L2.
- let traffic_ns = core_steps * tiling.stage_bytes() as f64 / PEAK_INTAKE + 0.4 * limits[0];
- if wave_blocks == 0 { 0.0 } else { overlapped(&limits).max(traffic_ns) }
+            let traffic_ns = core_steps * tiling.stage_bytes() as f64 / PEAK_INTAKE + 0.4 * limits[0];
+            if wave_blocks == 0 { 0.0 } else { overlapped(&limits).max(traffic_ns) }
         };
         let capacity = cores * resident_blocks;
         let waves_ns = (blocks / capacity) as f64 * wave_ns(capacity) + wave_ns(blocks % capacity);
@@ -108,7 +109,11 @@ impl Matmul<'_> {
         if engine == Engine::Persistent {
             return waves_ns + BLOCK_NS + PERSISTENT_NS + epilogue_ns / (tiling.threads() - 32) as f64;
         }
-        let cluster_ns = if split > 1 { split as f64 * CLUSTER_NS } else { 0.0 };
+        let cluster_ns = if split > 1 {
+            split as f64 * CLUSTER_NS + (4 * rows * cols) as f64 / CLUSTER_INTAKE
+        } else {
+            0.0
+        };
 
         waves_ns
             + blocks.div_ceil(capacity) as f64

@@ -121,8 +121,7 @@ impl Matmul<'_> {
     pub(super) fn steps_ahead(&self, tiling: &Tiling, warps: usize, target: &Target) -> usize {
         let blocks = self.blocks(tiling).min(target.cores * tiling.resident_blocks);
         let step_bytes = blocks * warps * tiling.cols * STEP * self.dtype.bytes();
-        let ns = std::env::var("AHEAD").map_or(AHEAD_NS, |a| a.parse().unwrap()); // EXPERIMENT
-        ((ns * target.bandwidth) as usize / step_bytes)
+        ((AHEAD_NS * target.bandwidth) as usize / step_bytes)
             .min(self.steps().div_ceil(warps))
             .saturating_sub(tiling.stages)
     }

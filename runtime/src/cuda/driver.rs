@@ -184,14 +184,6 @@ impl Module {
             let function = created(|out| sys::cuModuleGetFunction(out, self.0.raw, entry.as_ptr()))?;
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             sys::cuFuncSetAttribute(function, limit, launch.shared_bytes.try_into()?).result()?;
-            if let Ok(c) = std::env::var("CARVE") {
-                sys::cuFuncSetAttribute(
-                    function,
-                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    c.parse()?,
-                )
-                .result()?;
-            } // EXPERIMENT
             Ok(sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut())
                 .result()?)
         }

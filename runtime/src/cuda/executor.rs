@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaEvent, CudaStream};
-use ingot_ir::Plan;
 use ingot_ir::launch::DeviceCode;
+use ingot_ir::{Phase, Plan};
 use ingot_kernels::step as device;
 use ingot_models::Weights;
 
 use super::driver::PinnedMemory;
 use super::graphs::Graphs;
+use super::prefixes::{SharedPrefix, shared_prefixes};
 use super::residents::{Residents, STEPS_IN_FLIGHT};
 use super::staging::{self, Layout};
 use super::{Gpu, LaunchOptions};
@@ -101,31 +102,27 @@ impl CudaExecutor {
         Ok(executor)
     }
 
+    /// Only a mixed bucket has the kernel that reads a shared prefix once, so a decode step that gains enough
+    /// from that moves to one.
+    fn bucket_and_prefixes(&self, step: &Step) -> (usize, Vec<SharedPrefix>) {
+        let layouts = self.layouts.iter().map(|(layout, _)| layout).enumerate();
+        let can_run = |(index, layout): &(usize, &Layout)| match self.capacity.buckets[step.bucket].phase {
+            Phase::Decode => {
+                layout.bucket.phase == Phase::Mixed && layout.bucket.outputs >= step.tokens.len()
+            }
+            Phase::Mixed => *index == step.bucket,
+        };
+        let mixed = layouts.filter(can_run).min_by_key(|(_, layout)| layout.bucket.tokens);
+        let shared = mixed.map(|(index, layout)| (index, shared_prefixes(step, layout.work)));
+        shared.filter(|(_, prefixes)| !prefixes.is_empty()).unwrap_or((step.bucket, Vec::new()))
+    }
+
     /// What each launch of the last step added to it, by the GPU's clock: the time from its predecessor's end
     /// to its own. The last launch has no successor to note its end, and is left out.
     pub fn launch_times(&self) -> Result<Vec<Duration>> {
         ensure!(self.unfinished.is_empty(), "a step is still running");
         let mut began = vec![0u64; self.graphs.launch_count(self.last.0)];
         self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut began))?;
-        if std::env::var("DEFS").is_ok_and(|d| d.contains("MARKS")) {
-            let mut all = vec![0u64; 8192];
-            self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut all))?;
-            let n = (began.len() - 6) / 5;
-            eprintln!(
-                "marks {}",
-                (3 + 2 * n..3 + 3 * n)
-                    .map(|l| format!(
-                        "[{} = {}]",
-                        (1..8)
-                            .filter_map(|m| all[1024 * m + l].checked_sub(all[l]))
-                            .map(|t| t.to_string())
-                            .collect::<Vec<_>>()
-                            .join(" "),
-                        all[l + 1] - all[l]
-                    ))
-                    .collect::<String>()
-            );
-        } // EXPERIMENT
         Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
     }
 
@@ -173,19 +170,26 @@ impl Executor for CudaExecutor {
         self.stream.context().bind_to_thread()?;
         let mut slot = self.idle.pop().context("two steps are already unfinished")?;
         let buffer = &self.residents.step_buffers[slot.buffer];
-        let (layout, _) = self.layouts[step.bucket];
-        let bytes = layout.pack(step, slot.description.bytes_mut(), buffer.address(), slot.reports.address());
+        let (bucket, prefixes) = self.bucket_and_prefixes(step);
+        let (layout, _) = self.layouts[bucket];
+        let bytes = layout.pack(
+            step,
+            &prefixes,
+            slot.description.bytes_mut(),
+            buffer.address(),
+            slot.reports.address(),
+        );
         buffer.upload(0, &slot.description, bytes, &self.uploads)?;
         slot.uploaded.record(&self.uploads)?;
         self.stream.wait(&slot.uploaded)?;
-        self.graphs.run(step.bucket, slot.buffer, &self.stream)?;
+        self.graphs.run(bucket, slot.buffer, &self.stream)?;
         slot.done.record(&self.stream)?;
 
         let alternatives =
             step.outputs.iter().map(|output| Some(output.logprobs?.min(self.capacity.vocabulary)));
         slot.alternatives = alternatives.collect();
         self.unfinished.push_back(slot);
-        self.last = (step.bucket, step.outputs.len());
+        self.last = (bucket, step.outputs.len());
         Ok(())
     }
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, result, sys};
 use ingot_ir::Target;
 
-/// NVRTC 13 builds the kernels, and older drivers do not load its cubins.
-const OLDEST_DRIVER: i32 = 13_000;
+/// The first CUDA to have every instruction and call that Ingot uses.
+const OLDEST_DRIVER: i32 = 12_080;
 
 /// The first visible GPU. `CUDA_VISIBLE_DEVICES` chooses among several.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ impl Gpu {
         let (major, minor) = (version / 1000, version % 1000 / 10);
         ensure!(
             version >= OLDEST_DRIVER,
-            "this NVIDIA driver supports CUDA {major}.{minor}, but Ingot needs CUDA 13 (driver 580 or later)"
+            "this NVIDIA driver supports CUDA {major}.{minor}, but Ingot needs CUDA 12.8 (driver 570) or later"
         );
         let context = CudaContext::new(0).context("cannot open the GPU")?;
         // SAFETY: no cudarc buffer is ever made, so there is nothing to track. With tracking on, a new stream

@@ -60,7 +60,9 @@ impl Graphs {
         stream: &CudaStream,
     ) -> Result<Self> {
         let modules = code.cubins.iter().map(|cubin| Module::load(stream.context(), cubin));
-        let modules = modules.collect::<Result<_>>().context("cannot load the kernels")?;
+        let modules = modules
+            .collect::<Result<_>>()
+            .context("cannot load the kernels; is the driver older than the NVRTC that built them?")?;
         let bind = |((schedule, code), buffer): ((&Schedule, &ScheduleCode), usize)| {
             let layout = Layout::new(schedule.bucket, code.attention);
             Binder { plan, schedule, code, residents: &residents, layout, buffer }.step()

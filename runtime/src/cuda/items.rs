@@ -1,93 +1,212 @@
 //! Cuts a step's attention into the items that its kernels' blocks take.
+//!
+//! Where several items cover one token's context, each posts its part in a place of its own in the mailbox.
+//! A token's places are consecutive, and its last item collects the others.
+
+use std::ops::Range;
 
 use ingot_ir::launch::AttentionWork;
-use ingot_kernels::step::{DecodeItem, PrefillItem};
+use ingot_kernels::step::{DecodeItem, Member, PrefillItem};
 
+use super::prefixes::{GRANULE, SharedPrefix};
 use crate::step::Chunk;
 
-/// Splits long contexts until the items fill the card. There are at most `work.decode_items` more items than
-/// chunks.
-pub fn decode_items(chunks: &[Chunk], work: AttentionWork) -> Vec<DecodeItem> {
-    let decodes = || chunks.iter().filter(|chunk| chunk.rows.len() == 1);
-    let total: usize = decodes().map(|chunk| chunk.position + 1).sum();
-    let share = total.div_ceil(work.decode_items).max(2 * work.decode_granule);
+/// A shorter part of a shared prefix would take longer to post and collect than to compute.
+const LEAST_SHARED_PART: usize = 8 * GRANULE;
 
-    let mut items = Vec::new();
-    for chunk in decodes() {
-        let length = chunk.position + 1;
-        // Rounding to the nearest count keeps equal contexts from spilling into a second wave.
-        let parts = if length <= work.unsplit_tokens { 1 } else { ((length + share / 4) / share).max(1) };
-        let part = length.div_ceil(parts).next_multiple_of(work.decode_granule);
-        let first_item = items.len() as u32;
-        items.extend((0..length).step_by(part).map(|begin| DecodeItem {
-            row: chunk.rows.start as u32,
-            pages: chunk.pages.start as u32,
-            length: length as u32,
-            begin: begin as u32,
-            end: length.min(begin + part) as u32,
-            first_item,
-            padding: [0; 2],
-        }));
-    }
-    items
+/// Collecting one more part takes as long as attending to this many more tokens.
+const COLLECTED_TOKENS: usize = 16;
+
+#[derive(Default)]
+pub struct Items {
+    pub decodes: Vec<DecodeItem>,
+    pub prefills: Vec<PrefillItem>,
+    pub members: Vec<Member>,
 }
 
-/// A sequence's items stay together, so that they share its pages through L2. Its longest come first, so
-/// that the step ends on short ones.
-pub fn prefill_items(chunks: &[Chunk], work: AttentionWork) -> impl Iterator<Item = PrefillItem> {
-    chunks.iter().filter(|chunk| chunk.rows.len() > 1).flat_map(move |chunk| {
-        (0..chunk.rows.len()).step_by(work.prefill_tokens).rev().map(move |start| PrefillItem {
-            row: (chunk.rows.start + start) as u32,
-            pages: chunk.pages.start as u32,
-            position: (chunk.position + start) as u32,
-            tokens: work.prefill_tokens.min(chunk.rows.len() - start) as u32,
-        })
-    })
+impl Items {
+    /// [`AttentionWork`] says how many items and places there can be.
+    pub fn new(chunks: &[Chunk], prefixes: &[SharedPrefix], work: AttentionWork) -> Self {
+        let whole_items: usize =
+            prefixes.iter().map(|prefix| prefix.members.len().div_ceil(work.prefill_tokens)).sum();
+        let parts_of = |prefix: &SharedPrefix| {
+            let parts = (work.prefill_items / whole_items).min(prefix.tokens / LEAST_SHARED_PART);
+            split(0..prefix.tokens, parts, GRANULE)
+        };
+        // For each chunk, the tokens and the parts that a shared prefix covers.
+        let mut shared = vec![(0, 0); chunks.len()];
+        for prefix in prefixes {
+            prefix
+                .members
+                .iter()
+                .for_each(|&member| shared[member] = (prefix.tokens, parts_of(prefix).count()));
+        }
+
+        let mut items = Self::default();
+        let first_places = items.add_decodes(chunks, &shared, work);
+        chunks.iter().filter(|chunk| chunk.rows.len() > 1).for_each(|chunk| items.add_prefill(chunk, work));
+        for prefix in prefixes {
+            for members in prefix.members.chunks(work.prefill_tokens) {
+                items.prefills.extend(parts_of(prefix).enumerate().map(|(part, keys)| PrefillItem {
+                    row: items.members.len() as u32,
+                    pages: chunks[members[0]].pages.start as u32,
+                    begin: keys.start as u32,
+                    position: keys.end as u32,
+                    tokens: members.len() as u32,
+                    part: part as i32,
+                    padding: [0; 2],
+                }));
+                let member = |&index: &usize| Member {
+                    row: chunks[index].rows.start as u32,
+                    first_place: first_places[index],
+                };
+                items.members.extend(members.iter().map(member));
+            }
+        }
+        items
+    }
+
+    /// Splits long contexts until the items fill the card. Returns each chunk's first place.
+    fn add_decodes(&mut self, chunks: &[Chunk], shared: &[(usize, usize)], work: AttentionWork) -> Vec<u32> {
+        let decodes = || chunks.iter().enumerate().filter(|(_, chunk)| chunk.rows.len() == 1);
+        let own_keys = |index: usize| shared[index].0..chunks[index].position + 1;
+        let total: usize = decodes().map(|(index, _)| own_keys(index).len()).sum();
+        let share = total.div_ceil(work.decode_items).max(2 * work.decode_granule);
+
+        let (mut first_places, mut place) = (vec![0; chunks.len()], 0);
+        for (index, chunk) in decodes() {
+            let keys = own_keys(index);
+            // Rounding mostly down keeps equal contexts from spilling into a second wave.
+            let parts = if keys.len() <= work.unsplit_tokens { 1 } else { (keys.len() + share / 4) / share };
+            let parts = parts.min((keys.len() / COLLECTED_TOKENS).isqrt());
+            first_places[index] = place;
+            place += shared[index].1 as u32;
+            for part in split(keys.clone(), parts, work.decode_granule) {
+                self.decodes.push(DecodeItem {
+                    row: chunk.rows.start as u32,
+                    pages: chunk.pages.start as u32,
+                    length: keys.end as u32,
+                    begin: part.start as u32,
+                    end: part.end as u32,
+                    first_place: first_places[index],
+                    place,
+                    padding: 0,
+                });
+                place += u32::from(part.end < keys.end);
+            }
+        }
+        first_places
+    }
+
+    /// A sequence's items stay together, so that they share its pages through L2. Its longest come first, so
+    /// that the step ends on short ones.
+    fn add_prefill(&mut self, chunk: &Chunk, work: AttentionWork) {
+        self.prefills.extend((0..chunk.rows.len()).step_by(work.prefill_tokens).rev().map(|start| {
+            PrefillItem {
+                row: (chunk.rows.start + start) as u32,
+                pages: chunk.pages.start as u32,
+                begin: 0,
+                position: (chunk.position + start) as u32,
+                tokens: work.prefill_tokens.min(chunk.rows.len() - start) as u32,
+                part: -1,
+                padding: [0; 2],
+            }
+        }));
+    }
+}
+
+/// At least one part and at most `parts`, all but the last a multiple of `granule`.
+fn split(keys: Range<usize>, parts: usize, granule: usize) -> impl Iterator<Item = Range<usize>> {
+    let (length, end) = (keys.len().div_ceil(parts.max(1)).next_multiple_of(granule), keys.end);
+    keys.step_by(length).map(move |start| start..end.min(start + length))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use ingot_ir::plan::PAGE_TOKENS;
+    use itertools::Itertools;
 
-    const WORK: AttentionWork =
-        AttentionWork { decode_items: 33, unsplit_tokens: 512, decode_granule: 128, prefill_tokens: 42 };
+    use super::*;
+    use crate::cuda::prefixes::shared_prefixes;
+    use crate::step::Step;
+
+    const SEQUENCES: usize = 40;
+    const WORK: AttentionWork = AttentionWork {
+        decode_items: 33,
+        unsplit_tokens: 512,
+        decode_granule: 128,
+        prefill_items: 16,
+        prefill_tokens: 10,
+        least_shared_tokens: Some(4096),
+    };
+
+    /// Each sequence starts with some of the pages of one of two families.
+    fn random_step(rng: &mut fastrand::Rng) -> Step {
+        let mut step = Step::default();
+        for _ in 0..SEQUENCES {
+            let start = step.chunks.last().map_or(0, |chunk| chunk.rows.end);
+            let rows = start..start + if rng.u8(..4) > 0 { 1 } else { rng.usize(2..300) };
+            let scale = 1 << rng.usize(1..15);
+            let (position, family, first) = (rng.usize(0..scale), rng.u32(1..3) << 20, step.pages.len());
+            let pages = first..first + (position + rows.len()).div_ceil(PAGE_TOKENS);
+            let shared = rng.usize(0..=position / PAGE_TOKENS);
+            step.pages.extend(
+                pages
+                    .clone()
+                    .map(|at| if at - first < shared { family + (at - first) as u32 } else { at as u32 }),
+            );
+            step.chunks.push(Chunk { rows, position, pages });
+        }
+        step
+    }
 
     #[test]
-    fn items_cover_every_token_once_and_stay_within_their_cap() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..500 {
-            let mut rows = 0..0;
-            let chunk = |_| {
-                rows = rows.end..rows.end + if rng.bool() { 1 } else { rng.usize(2..300) };
-                let scale = 1 << rng.usize(1..17);
-                Chunk { rows: rows.clone(), position: rng.usize(0..scale), pages: 0..0 }
-            };
-            let chunks: Vec<Chunk> = (0..12).map(chunk).collect();
-            let (decodes, prefills) =
-                (decode_items(&chunks, WORK), Vec::from_iter(prefill_items(&chunks, WORK)));
-            assert!(decodes.len() <= WORK.decode_items + chunks.len());
+    fn items_cover_every_key_once_and_stay_within_their_caps() {
+        let (mut rng, mut steps_that_share) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..200 {
+            let step = random_step(&mut rng);
+            let prefixes = shared_prefixes(&step, WORK);
+            steps_that_share += usize::from(!prefixes.is_empty());
+            let Items { decodes, prefills, members } = Items::new(&step.chunks, &prefixes, WORK);
+            assert!(decodes.len() <= WORK.most_decode_items(SEQUENCES));
+            assert!(
+                prefills.len() <= WORK.most_prefill_items(step.chunks[SEQUENCES - 1].rows.end, SEQUENCES)
+            );
 
-            for chunk in &chunks {
-                let is_own = |row: u32| chunk.rows.contains(&(row as usize));
-                let parts: Vec<_> = decodes.iter().filter(|item| is_own(item.row)).collect();
-                let mut rows: Vec<u32> = prefills
+            // Each part of a decode's context: its row, its place, its keys, and the table that it reads.
+            let own = decodes.iter().map(|item| (item.row, item.place, item.begin..item.end, item.pages));
+            let shared = prefills.iter().filter(|item| item.part >= 0).flat_map(|item| {
+                let members = members[item.row as usize..][..item.tokens as usize].iter();
+                members.map(|member| {
+                    (member.row, member.first_place + item.part as u32, item.begin..item.position, item.pages)
+                })
+            });
+            let parts = own.chain(shared).sorted_by_key(|part| (part.0, part.1)).collect_vec();
+            let by_row = parts.chunk_by(|a, b| a.0 == b.0);
+            let posted = by_row
+                .clone()
+                .flat_map(|parts| &parts[..parts.len() - 1])
+                .map(|part| part.1 as usize)
+                .collect_vec();
+            assert!(
+                posted.iter().copied().eq(0..posted.len()) && posted.len() <= WORK.most_places(SEQUENCES)
+            );
+
+            for (parts, chunk) in by_row.zip_eq(step.chunks.iter().filter(|chunk| chunk.rows.len() == 1)) {
+                let page = |table: usize, key: u32| step.pages[table + key as usize / PAGE_TOKENS];
+                let read = parts
                     .iter()
-                    .filter(|item| is_own(item.row))
-                    .flat_map(|item| item.row..item.row + item.tokens)
-                    .collect();
-                rows.extend(parts.first().map(|item| item.row));
-                rows.sort();
-                assert!(rows.iter().map(|&row| row as usize).eq(chunk.rows.clone()));
-                if let Some(first) = parts.first() {
-                    assert!(parts.iter().flat_map(|item| item.begin..item.end).eq(0..=chunk.position as u32));
-                    assert!(
-                        decodes[first.first_item as usize..]
-                            .iter()
-                            .take(parts.len())
-                            .eq(parts.iter().copied())
-                    );
-                }
+                    .flat_map(|(.., keys, table)| keys.clone().map(|key| (key, page(*table as usize, key))));
+                assert!(read.eq((0..=chunk.position as u32).map(|key| (key, page(chunk.pages.start, key)))));
             }
+            let prefilled = prefills
+                .iter()
+                .filter(|item| item.part < 0)
+                .flat_map(|item| item.row..item.row + item.tokens);
+            let expected =
+                step.chunks.iter().filter(|chunk| chunk.rows.len() > 1).flat_map(|chunk| chunk.rows.clone());
+            assert!(prefilled.map(|row| row as usize).sorted().eq(expected));
         }
+        assert!((1..200).contains(&steps_that_share));
     }
 }

@@ -5,6 +5,7 @@ mod executor;
 mod gpu;
 mod graphs;
 mod items;
+mod prefixes;
 mod residents;
 mod staging;
 mod upload;

@@ -92,8 +92,7 @@ impl Residents {
             .zip(&code.schedules)
             .map(|(schedule, code)| code.launches(schedule).count())
             .max();
-        let timeline =
-            allocate(gpu, 8 * most_launches.unwrap_or(0) + 65536 /* EXPERIMENT */, "the timeline")?;
+        let timeline = allocate(gpu, 8 * most_launches.unwrap_or(0), "the timeline")?;
 
         let pages = pool_pages(gpu, plan, options, free_at_start.saturating_sub(gpu.free_bytes()?))?;
         let caches =

@@ -7,7 +7,8 @@ use ingot_ir::{Bucket, Input, Phase};
 use ingot_kernels::step as device;
 use itertools::Itertools;
 
-use super::items;
+use super::items::Items;
+use super::prefixes::SharedPrefix;
 use crate::step::{Logprobs, MAX_EDITS, MAX_TOP_LOGPROBS, Output, Sample, Step, Token};
 
 const _: () = assert!(MAX_TOP_LOGPROBS == device::MAX_TOP_LOGPROBS);
@@ -17,8 +18,8 @@ const ALIGNMENT: usize = 16;
 /// last, so that only what a step uses of them is copied.
 #[derive(Clone, Copy)]
 pub struct Layout {
-    bucket: Bucket,
-    work: AttentionWork,
+    pub bucket: Bucket,
+    pub work: AttentionWork,
     token_ids: usize,
     positions: usize,
     slots: usize,
@@ -26,6 +27,7 @@ pub struct Layout {
     outputs: usize,
     decode_items: usize,
     prefill_items: usize,
+    members: usize,
     pages: usize,
 }
 
@@ -38,7 +40,7 @@ impl Layout {
             end = start + bytes;
             start
         };
-        let prefill_items = if phase == Phase::Mixed { tokens / work.prefill_tokens + outputs } else { 0 };
+        let prefill_items = if phase == Phase::Mixed { work.most_prefill_items(tokens, outputs) } else { 0 };
         Self {
             bucket,
             work,
@@ -47,8 +49,9 @@ impl Layout {
             slots: reserve(4 * tokens),
             output_rows: reserve(4 * outputs),
             outputs: reserve(outputs * size_of::<device::Output>()),
-            decode_items: reserve((outputs + work.decode_items) * size_of::<device::DecodeItem>()),
+            decode_items: reserve(work.most_decode_items(outputs) * size_of::<device::DecodeItem>()),
             prefill_items: reserve(prefill_items * size_of::<device::PrefillItem>()),
+            members: reserve(outputs * size_of::<device::Member>()),
             pages: reserve(0),
         }
     }
@@ -76,13 +79,21 @@ impl Layout {
             outputs: at(self.outputs),
             decode_items: at(self.decode_items),
             prefill_items: at(self.prefill_items),
+            members: at(self.members),
             pages: at(self.pages),
             ..common
         }
     }
 
     /// Packs a step that will be copied to the address `buffer`, and returns its length.
-    pub fn pack(&self, step: &Step, into: &mut [u8], buffer: u64, reports: u64) -> usize {
+    pub fn pack(
+        &self,
+        step: &Step,
+        prefixes: &[SharedPrefix],
+        into: &mut [u8],
+        buffer: u64,
+        reports: u64,
+    ) -> usize {
         // Kernels may load from a padded row, so it must not hold another bucket's leftovers.
         into[..self.pages].fill(0);
         let token_id = |token: &Token| match *token {
@@ -103,8 +114,10 @@ impl Layout {
         write(into, self.slots, slots);
         write(into, self.output_rows, step.outputs.iter().map(|output| output.row as u32));
         write(into, self.outputs, step.outputs.iter().map(pack_output));
-        let decode_items = write(into, self.decode_items, items::decode_items(&step.chunks, self.work));
-        let prefill_items = write(into, self.prefill_items, items::prefill_items(&step.chunks, self.work));
+        let items = Items::new(&step.chunks, prefixes, self.work);
+        write(into, self.members, items.members);
+        let decode_items = write(into, self.decode_items, items.decodes);
+        let prefill_items = write(into, self.prefill_items, items.prefills);
 
         let masks = self.pages + 4 * write(into, self.pages, step.pages.iter().copied());
         let edits = masks + 4 * write(into, masks, step.masks.iter().copied());

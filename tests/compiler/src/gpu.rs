@@ -124,14 +124,19 @@ fn planted_weight(name: &str, ty: Type) -> Matrix {
 #[test]
 #[ignore = "needs a GPU"]
 fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
+    let forks = |tokens: usize| Vec::from_iter((10..110).map(|fork| (fork, tokens)));
     let script = Script {
         steps: vec![
             vec![(0, 1500), (1, 700)],
             vec![(0, 1499), (1, 1), (2, 64)],
             vec![(0, 1)],
             vec![(2, 1), (0, 1), (1, 1)],
-            vec![(0, 1), (1, 30)],
+            // Enough sequences share enough pages for those to be read only once, in both kinds of step.
+            forks(2),
+            [forks(1), vec![(0, 1), (1, 1)]].concat(),
+            [forks(1), vec![(0, 1), (1, 30)]].concat(),
         ],
+        forks: (10..110).map(|fork| (fork, if fork % 20 == 0 { 3 } else { 45 + fork % 2 })).collect(),
         token: |sequence, position| {
             let planted = [2, 690, 1777, 2999].iter().position(|&place| place == position);
             planted.unwrap_or(PLANTED + (sequence + position * 13) % (VOCABULARY - PLANTED)) as u32
@@ -139,7 +144,7 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
     };
     let planted = || Weights::from_fn(planted_weight);
     for (head, heads, kv_heads, window) in
-        [(64, 9, 3, 0), (128, 8, 2, 0), (128, 12, 1, 1300), (64, 2, 2, 100)]
+        [(64, 12, 4, 0), (128, 8, 2, 0), (128, 12, 1, 1300), (64, 2, 2, 100)]
     {
         let trace = |dtype| lookup_attention(dtype, head, heads, kv_heads, window);
         let reference = cpu_reference(&script, trace, DType::BF16, planted);
@@ -147,7 +152,7 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
             let plan = plan(
                 &trace(DType::BF16),
                 target,
-                vec![Bucket::decode(1), Bucket::decode(256), Bucket::mixed(4096, 128)],
+                vec![Bucket::decode(1), Bucket::decode(256), Bucket::mixed(4096, 256)],
             );
             let mut executor =
                 executor(&plan, &device_code(&plan, &target, BEST), &planted(), LaunchOptions::default());

@@ -17,12 +17,15 @@ pub struct Script {
     pub steps: Vec<Vec<(usize, usize)>>,
     /// The token at a position of a sequence.
     pub token: fn(usize, usize) -> u32,
+    /// The sequences that start with the pages of sequence 0, and with how many. The interpreter has none.
+    pub forks: HashMap<usize, usize>,
 }
 
 impl Script {
     pub fn new(steps: Vec<Vec<(usize, usize)>>) -> Self {
         Self {
             steps,
+            forks: HashMap::new(),
             token: |sequence, position| {
                 ((sequence * 31 + position * position * 7 + position) % VOCABULARY) as u32
             },
@@ -52,7 +55,8 @@ impl Script {
 
     /// Every chunk's last token is an output, and so is one in every 37 positions.
     fn tokens(&self) -> Vec<Vec<interpret::Token>> {
-        let mut lengths: HashMap<usize, usize> = HashMap::new();
+        let mut lengths: HashMap<usize, usize> =
+            self.forks.iter().map(|(&fork, pages)| (fork, pages * PAGE_TOKENS)).collect();
         let mut chunk = |&(sequence, count): &(usize, usize)| {
             let length = lengths.entry(sequence).or_default();
             *length += count;
@@ -78,7 +82,12 @@ impl Script {
         for tokens in self.tokens() {
             let mut step = Step::default();
             for chunk in tokens.chunk_by(|a, b| a.sequence == b.sequence) {
-                let (table, position) = (tables.entry(chunk[0].sequence).or_default(), chunk[0].position);
+                let inherited = self
+                    .forks
+                    .get(&chunk[0].sequence)
+                    .map_or(Vec::new(), |&pages| tables[&0][..pages].to_vec());
+                let (table, position) =
+                    (tables.entry(chunk[0].sequence).or_insert(inherited), chunk[0].position);
                 table.resize_with((position + chunk.len()).div_ceil(PAGE_TOKENS), || {
                     free_pages.next_back().unwrap()
                 });

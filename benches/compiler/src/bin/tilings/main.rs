@@ -34,15 +34,11 @@ fn main() -> Result<()> {
     };
     let (gpu, count) = (Gpu::open()?, count.parse()?);
     let config = Config { num_hidden_layers: LAYERS, ..Config::read(folder)? };
-    let mut options = Options {
+    let options = Options {
         target: gpu.target()?,
         buckets: buckets.iter().map(|it| it.parse()).try_collect()?,
         rewrite: true,
     };
-    if let Ok(ns) = std::env::var("LAUNCH") {
-        options.target.launch_ns = ns.parse()?;
-    } // EXPERIMENT
-    options.rewrite = std::env::var("NOREWRITE").is_err(); // EXPERIMENT
     let whole = ingot_passes::compile(&config.trace(DType::BF16)?, &options)?;
 
     let (target, nvrtc) = (&options.target, Nvrtc::find(&ingot_runtime::artifact::cache_dir())?);
@@ -118,7 +114,6 @@ fn time(executor: &mut CudaExecutor, plan: &Plan, code: &DeviceCode) -> Result<T
     // SAFETY: the plan is one of the first plan's schedules, and only its tilings have changed.
     unsafe { executor.replace_code(plan, code, LaunchOptions::default())? };
     let context = if schedule.bucket.phase == Phase::Decode { DECODE_CONTEXT } else { PROMPT };
-    let context = std::env::var("CONTEXT").map_or(context, |c| c.parse().unwrap()); // EXPERIMENT
     let step = bench::step(executor.capacity(), schedule.bucket.phase, schedule.bucket.tokens, context)?;
     let (mut step_us, mut sums) = (0.0, Vec::new());
     for _ in 0..REPEATS {
