@@ -20,6 +20,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Arrives at this barrier's twin in the cluster's block of this rank.
+  INLINE void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
+        "[twin]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
   INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
@@ -51,6 +60,15 @@ INLINE void copy_box(u32 to, const TensorMap& map, int row, int col, Barrier& la
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
       "l"(&map), "r"(col), "r"(row), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
+}
+
+// The same, to the same place and barrier in both blocks of a cluster of two.
+INLINE void copy_box_to_pair(u32 to, const TensorMap& map, int row, int col, Barrier& landed, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&landed)), "h"(u16(0b11)), "l"(policy)
       : "memory");
 }
 

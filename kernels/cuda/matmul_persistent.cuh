@@ -6,32 +6,28 @@
 #pragma once
 #include "matmul_ring.cuh"
 
-template <int ROWS, int COLS, int RUN, int STAGES, class Wgmma, class Program>
+template <int ROWS, int COLS, int RUN, int STAGES, int SHARERS, class Wgmma, class Program>
 INLINE void persistent_matmul(const Step& step, const Program& program, const TensorMap& input,
                               const TensorMap& weight) {
   using Product = typename Program::Product;
   constexpr int GROUPS = ROWS > 64 ? 2 : 1, THREADS = 12 * 32, FIRST_MULTIPLIER = THREADS - 128 * GROUPS,
                 FINISHERS = FIRST_MULTIPLIER - 32;
-  using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS>;
+  using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS, SHARERS>;
   constexpr int STEPS = ceil_div(Program::K, Ring::STEP);
   __shared__ Ring ring;
   __shared__ Barrier written, consumed;
 
   release_successor();
-  const int total_rows = program.rows(step), row_tiles = ceil_div(total_rows, ROWS),
-            tiles = row_tiles * Program::TILES;
-  if (blockIdx.x >= tiles) return sit_out(step);
-  if (threadIdx.x == FINISHERS) {
-    written.init(4 * GROUPS);
-    consumed.init(1);
-    ring.init(input, weight);
-  }
+  const int total_rows = program.rows(step), tiles = Ring::tiles(total_rows, Program::TILES);
+  const int first_tile = blockIdx.x / SHARERS, stride = gridDim.x / SHARERS;
+  if (first_tile >= tiles) return sit_out(step);
+  if (threadIdx.x == FINISHERS) written.init(4 * GROUPS), consumed.init(1);
   program.prefetch();
-  __syncthreads();
+  ring.init(input, weight, threadIdx.x == FINISHERS);
 
-  const u32 last_round = (tiles - 1 - blockIdx.x) / gridDim.x;
+  const u32 last_round = (tiles - 1 - first_tile) / stride;
   const auto position = [&](u32 round) {
-    return TilePosition(blockIdx.x + round * gridDim.x, row_tiles, Program::TILES);
+    return Ring::position(first_tile + round * stride, total_rows, Program::TILES);
   };
   Product* const staging = reinterpret_cast<Product*>(dynamic_shared + Ring::BYTES);
   const bool multiplies = __shfl_sync(~0u, threadIdx.x >= FIRST_MULTIPLIER, 0);
@@ -40,7 +36,7 @@ INLINE void persistent_matmul(const Step& step, const Program& program, const Te
     const int group = (threadIdx.x - FIRST_MULTIPLIER) / 128;
     typename Ring::Sums sums;
     rolled_for (u32 round = 0; round <= last_round; ++round) {
-      ring.template multiply<Wgmma>(sums, group, round * STEPS, STEPS);
+      ring.template multiply<Wgmma>(sums, group, round * STEPS, STEPS, (last_round + 1) * STEPS);
       if (round > 0) consumed.await_phase(round - 1);
       Ring::write(sums, group, StagedTile<Product, COLS>{staging, 0});
       __syncwarp();

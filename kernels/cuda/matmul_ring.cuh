@@ -5,7 +5,10 @@
 
 // A stage is 64 of the depth for ROWS inputs and COLS weights. The ring lies at the start of dynamic shared
 // memory, and `index` counts stages since the kernel began. The weights' map has boxes of RUN rows.
-template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing {
+//
+// If SHARERS is 2, a cluster of two blocks takes neighbouring rows of the same columns, and each fetches half
+// of the weights for both.
+template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS, int SHARERS> struct MatmulRing {
   static constexpr int STEP = 64, ROW_BYTES = 2 * STEP, INPUT_BYTES = ROWS * ROW_BYTES,
                        STAGE_BYTES = (ROWS + COLS) * ROW_BYTES;
   static constexpr int BYTES = STAGES * STAGE_BYTES;
@@ -17,11 +20,27 @@ template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing
 
   static INLINE u32 stage(u32 index) { return shared_address(dynamic_shared) + index % STAGES * STAGE_BYTES; }
 
-  INLINE void init(const TensorMap& input, const TensorMap& weight) {
-    prefetch_map(weight);
-    prefetch_map(input);
-    for (int i = 0; i < STAGES; ++i) full[i].init(1), empty[i].init(GROUPS);
-    fence_async();
+  // How many tiles there are for each of the sharers.
+  static INLINE int tiles(int rows, int column_tiles) {
+    return ceil_div(rows, ROWS * SHARERS) * column_tiles;
+  }
+
+  static INLINE TilePosition position(int tile, int rows, int column_tiles) {
+    TilePosition position(tile, ceil_div(rows, ROWS * SHARERS), column_tiles);
+    position.row_tile = position.row_tile * SHARERS + blockIdx.x % SHARERS;
+    return position;
+  }
+
+  // Every thread must call this, and one of them as the feeder.
+  INLINE void init(const TensorMap& input, const TensorMap& weight, bool is_feeder) {
+    if (is_feeder) {
+      prefetch_map(weight);
+      prefetch_map(input);
+      for (int i = 0; i < STAGES; ++i) full[i].init(1), empty[i].init(GROUPS * SHARERS);
+      fence_async();
+    }
+    __syncthreads();
+    if constexpr (SHARERS > 1) cluster_arrive(), cluster_wait();
   }
 
   // Copies `steps` stages of one tile, from `first_step` of the depth on. For the kernel's first tile, it
@@ -29,18 +48,26 @@ template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing
   template <class Program>
   INLINE void feed(const Step& step, const Program& program, const TensorMap& input, const TensorMap& weight,
                    TilePosition position, u32 index, int first_step, int steps) {
-    int weight_rows[COLS / RUN];
+    constexpr int RUNS = COLS / RUN / SHARERS;
+    const int first_slot = blockIdx.x % SHARERS * (COLS / SHARERS);
+    int weight_rows[RUNS];
     program.with_section(position.column_tile, [&](auto section) {
-      unrolled_for (int run = 0; run < COLS / RUN; ++run) weight_rows[run] = section.weight_row(run * RUN);
+      unrolled_for (int run = 0; run < RUNS; ++run)
+        weight_rows[run] = section.weight_row(first_slot + run * RUN);
     });
-    const u64 policy = program.rows(step) > ROWS ? KEEP_IN_L2 : READ_ONCE;
+    const u64 policy = program.rows(step) > ROWS * SHARERS ? KEEP_IN_L2 : READ_ONCE;
     const auto copy_weights = [&](int i) {
       Barrier& landed = full[(index + i) % STAGES];
       if (index + i >= STAGES) empty[(index + i) % STAGES].await_phase((index + i) / STAGES - 1);
       landed.arrive_expecting(STAGE_BYTES);
-      unrolled_for (int run = 0; run < COLS / RUN; ++run)
-        copy_box(stage(index + i) + INPUT_BYTES + run * RUN * ROW_BYTES, weight, weight_rows[run],
-                 (first_step + i) * STEP, landed, policy);
+      unrolled_for (int run = 0; run < RUNS; ++run) {
+        const u32 to = stage(index + i) + INPUT_BYTES + (first_slot + run * RUN) * ROW_BYTES;
+        const int k = (first_step + i) * STEP;
+        if constexpr (SHARERS > 1)
+          copy_box_to_pair(to, weight, weight_rows[run], k, landed, policy);
+        else
+          copy_box(to, weight, weight_rows[run], k, landed, policy);
+      }
     };
     const int early = index == 0 ? least(STAGES, steps) : 0;
     rolled_for (int i = 0; i < early; ++i) copy_weights(i);
@@ -52,10 +79,15 @@ template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS> struct MatmulRing
     }
   }
 
-  // Wgmma::run is the instruction for 64 × COLS.
-  template <class Wgmma> INLINE void multiply(Sums& sums, int group, u32 index, int steps) {
+  // Wgmma::run is the instruction for 64 × COLS. `end` is the index after the kernel's last stage.
+  template <class Wgmma> INLINE void multiply(Sums& sums, int group, u32 index, int steps, u32 end) {
     const auto release = [&](u32 index) {
-      if (threadIdx.x % 128 == 0) empty[index % STAGES].arrive();
+      // Nothing waits for the last stages, and by then the other block may be gone.
+      if (threadIdx.x % 128 >= SHARERS || index + STAGES >= end) return;
+      if constexpr (SHARERS > 1)
+        empty[index % STAGES].arrive_in(threadIdx.x % 128);
+      else
+        empty[index % STAGES].arrive();
     };
     rolled_for (int i = 0; i < steps; ++i, ++index) {
       const u64 inputs = describe(stage(index) + group * SLABS * 64 * ROW_BYTES),

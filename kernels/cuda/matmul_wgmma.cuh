@@ -15,23 +15,23 @@ template <int COLS, int SPLIT> struct ClusterTile : StagedTile<f32, COLS> {
   }
 };
 
-template <int ROWS, int COLS, int RUN, int STAGES, int SPLIT, class Wgmma, class Program>
+template <int ROWS, int COLS, int RUN, int STAGES, int SHARERS, int SPLIT, class Wgmma, class Program>
 INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorMap& input,
                          const TensorMap& weight) {
   constexpr int GROUPS = ceil_div(ROWS, 64), THREADS = 128 * GROUPS, SHARE = ceil_div(ROWS, SPLIT);
-  using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS>;
+  using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS, SHARERS>;
+  static_assert(SHARERS == 1 || SPLIT == 1);
   constexpr int ALL_STEPS = ceil_div(Program::K, Ring::STEP);
   __shared__ Ring ring;
 
   release_successor();
-  const int total_rows = program.rows(step), row_tiles = ceil_div(total_rows, ROWS),
+  const int total_rows = program.rows(step), index = blockIdx.x / (SPLIT * SHARERS),
             rank = blockIdx.x % SPLIT;
-  if (blockIdx.x / SPLIT >= row_tiles * Program::TILES) return sit_out(step);
-  const TilePosition position(blockIdx.x / SPLIT, row_tiles, Program::TILES);
+  if (index >= Ring::tiles(total_rows, Program::TILES)) return sit_out(step);
+  const TilePosition position = Ring::position(index, total_rows, Program::TILES);
   const int first_step = rank * ALL_STEPS / SPLIT, steps = (rank + 1) * ALL_STEPS / SPLIT - first_step;
-  if (threadIdx.x == THREADS) ring.init(input, weight);
   program.prefetch();
-  __syncthreads();
+  ring.init(input, weight, threadIdx.x == THREADS);
 
   if (threadIdx.x >= THREADS) {
     if (threadIdx.x == THREADS) ring.feed(step, program, input, weight, position, 0, first_step, steps);
@@ -43,7 +43,7 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
   await_predecessor(step);
   program.statistics(step, rows);
   typename Ring::Sums sums;
-  ring.template multiply<Wgmma>(sums, threadIdx.x / 128, 0, steps);
+  ring.template multiply<Wgmma>(sums, threadIdx.x / 128, 0, steps, steps);
 
   // The tile takes over the ring's memory.
   rows.sync();

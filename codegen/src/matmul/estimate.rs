@@ -66,7 +66,7 @@ impl Matmul<'_> {
     }
 
     fn tiled_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
-        let Tiling { engine, rows, cols, stages, resident_blocks } = *tiling;
+        let Tiling { engine, rows, cols, stages, resident_blocks, sharers } = *tiling;
         let (blocks, split) = (self.blocks(tiling), tiling.split());
         let steps = self.steps().div_ceil(split) as f64;
         // A cluster must fit inside one group of multiprocessors, which strands some.
@@ -88,23 +88,26 @@ impl Matmul<'_> {
         };
         let step_ns = (2 * effective_area * STEP * target.cores) as f64 / target.flops;
 
+        let fetched_bytes = ((rows + cols / sharers) * STEP * self.dtype.bytes()) as f64;
         let is_pipelined = engine == Engine::Persistent && blocks > cores;
         let wave_ns = |wave_blocks: usize| {
             let core_steps = wave_blocks.div_ceil(cores) as f64 * steps;
             let limits = [
                 self.weights_ns(target) * wave_blocks as f64 / blocks as f64,
-                core_steps * tiling.stage_bytes() as f64 / TILE_INTAKE,
+                core_steps * fetched_bytes / TILE_INTAKE,
                 core_steps * step_ns,
                 steps / stages as f64 * REFILL_NS,
                 steps * TILE_STEP_NS,
                 if is_pipelined { 1.2 * epilogue_ns / tiling.workers() as f64 } else { 0.0 },
             ];
             // What comes from main memory also holds up what comes from L2.
-            let traffic_ns = core_steps * tiling.stage_bytes() as f64 / PEAK_INTAKE + 0.4 * limits[0];
+            let traffic_ns = core_steps * fetched_bytes / PEAK_INTAKE + 0.4 * limits[0];
             if wave_blocks == 0 { 0.0 } else { overlapped(&limits).max(traffic_ns) }
         };
         let capacity = cores * resident_blocks;
-        let waves_ns = (blocks / capacity) as f64 * wave_ns(capacity) + wave_ns(blocks % capacity);
+        let waves_ns = (blocks / capacity) as f64 * wave_ns(capacity)
+            + wave_ns(blocks % capacity)
+            + if sharers > 1 { CLUSTER_NS } else { 0.0 };
 
         if engine == Engine::Persistent {
             return waves_ns + BLOCK_NS + PERSISTENT_NS + epilogue_ns / (tiling.threads() - 32) as f64;

@@ -71,12 +71,18 @@ impl<'a> Matmul<'a> {
     }
 
     fn blocks(&self, tiling: &Tiling) -> usize {
-        self.rows.div_ceil(tiling.rows) * self.column_tiles(tiling) * tiling.split()
+        self.rows.div_ceil(tiling.rows).next_multiple_of(tiling.sharers)
+            * self.column_tiles(tiling)
+            * tiling.split()
     }
 
     /// The most weight rows that one copy can bring into a tile of this width.
-    fn run(&self, tile_cols: usize) -> usize {
-        self.columns(tile_cols).iter().flatten().map(|columns| columns.run).fold(tile_cols, columns::gcd)
+    fn run(&self, tile_cols: usize, sharers: usize) -> usize {
+        self.columns(tile_cols)
+            .iter()
+            .flatten()
+            .map(|columns| columns.run)
+            .fold(tile_cols / sharers, columns::gcd)
     }
 
     pub(crate) fn source(&self, tiling: &Tiling, target: &Target) -> Source {
@@ -134,12 +140,12 @@ impl<'a> Matmul<'a> {
     }
 
     fn main_loop(&self, tiling: &Tiling, target: &Target) -> MainLoop {
-        let Tiling { rows, cols, stages, resident_blocks, .. } = *tiling;
+        let Tiling { rows, cols, stages, resident_blocks, sharers, .. } = *tiling;
         let mut launch = Launch {
             grid: [self.blocks(tiling), 1],
             threads: tiling.threads(),
             shared_bytes: self.shared_bytes(tiling),
-            cluster: tiling.split(),
+            cluster: tiling.split() * sharers,
             ..Launch::default()
         };
         let mut declarations = String::new();
@@ -155,7 +161,7 @@ impl<'a> Matmul<'a> {
                 ("matmul_mma.cuh", format!("mma_matmul<{rows}, {cols}, {warp_rows}, {warp_cols}, {stages}>"))
             }
             Engine::Wgmma { .. } | Engine::Persistent => {
-                let run = self.run(cols);
+                let run = self.run(cols, sharers);
                 let map = |operand: Value, rows, box_rows| TensorMap {
                     operand: operand.index(),
                     rows: Some(rows),
@@ -164,11 +170,11 @@ impl<'a> Matmul<'a> {
                 };
                 launch.maps = vec![map(self.input, self.rows, rows), map(self.weight, self.cols, run)];
                 declarations = wgmma::declare("Multiply", Form::Shared, self.dtype, cols);
-                let shape = format!("{rows}, {cols}, {run}, {stages}");
+                let shape = format!("{rows}, {cols}, {run}, {stages}, {sharers}");
                 if let Engine::Wgmma { split } = tiling.engine {
                     ("matmul_wgmma.cuh", format!("wgmma_matmul<{shape}, {split}, Multiply>"))
                 } else {
-                    launch.grid[0] = target.cores;
+                    launch.grid[0] = target.cores / sharers * sharers;
 
                     ("matmul_persistent.cuh", format!("persistent_matmul<{shape}, Multiply>"))
                 }

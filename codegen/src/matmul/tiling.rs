@@ -2,11 +2,12 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use ingot_ir::Target;
 use ingot_ir::fused::MAX_PROLOGUE_ROWS;
+use ingot_ir::{Rows, Target};
 use itertools::{Itertools, iproduct};
 
 use super::Matmul;
+use crate::program::extent;
 
 /// How much of the depth one stage holds.
 pub const STEP: usize = 64;
@@ -29,6 +30,8 @@ pub struct Tiling {
     pub stages: usize,
     /// How many blocks fit on a multiprocessor.
     pub resident_blocks: usize,
+    /// How many blocks, with neighbouring rows, share each fetch of weights.
+    pub sharers: usize,
 }
 
 /// A main loop in kernels/cuda.
@@ -138,7 +141,7 @@ impl Matmul<'_> {
             })
             .map(|(cols, warps, stages)| {
                 let (engine, rows) = (Engine::Stream { warps }, self.rows.next_power_of_two());
-                let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0 };
+                let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0, sharers: 1 };
                 Tiling { resident_blocks: tiling.blocks_by_registers().min(16), ..tiling }
             })
     }
@@ -161,18 +164,30 @@ impl Matmul<'_> {
     }
 
     fn wgmma_tilings(&self, target: &Target) -> Vec<Tiling> {
+        // A mixed step seldom has more than a few outputs, which tall or shared tiles would pad.
+        let is_sparse = extent(self.kernel) == Rows::Outputs;
+        let tallest = if is_sparse { 128 } else { 256 };
         let whole = self.rows.next_multiple_of(if self.rows < 64 { 8 } else { 64 });
-        let heights = [whole, 64, 128, 192, 256].into_iter().filter(|&rows| rows <= whole.min(256)).unique();
+        let heights =
+            [whole, 64, 128, 192, 256].into_iter().filter(|&rows| rows <= whole.min(tallest)).unique();
         let widths = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256]
             .into_iter()
-            .filter(|&cols| self.run(cols).is_multiple_of(8));
+            .filter(|&cols| self.run(cols, 1).is_multiple_of(8));
         let splits = [1, 2, 3, 4, 6, 8].into_iter().filter(|&split| split == 1 || 2 * split <= self.steps());
         let tiling = |(rows, cols, split, resident_blocks)| {
             self.with_most_stages(Engine::Wgmma { split }, rows, cols, resident_blocks, target)
         };
         let persistent = iproduct!(heights.clone().filter(|&rows| rows != 192), widths.clone())
             .filter_map(|(rows, cols)| self.with_most_stages(Engine::Persistent, rows, cols, 1, target));
-        iproduct!(heights, widths, splits, [1, 2, 3]).filter_map(tiling).chain(persistent).collect()
+        let shared = |tiling: Tiling| {
+            let can_share = !is_sparse
+                && tiling.split() == 1
+                && tiling.rows < self.rows
+                && self.run(tiling.cols, 2).is_multiple_of(8);
+            can_share.then_some(Tiling { sharers: 2, ..tiling })
+        };
+        let lone = iproduct!(heights, widths, splits, [1, 2, 3]).filter_map(tiling).chain(persistent);
+        lone.flat_map(|tiling| [Some(tiling), shared(tiling)]).flatten().collect()
     }
 
     /// Gives the ring all of a block's share of shared memory, if that is enough to keep it busy.
@@ -185,7 +200,7 @@ impl Matmul<'_> {
         target: &Target,
     ) -> Option<Tiling> {
         let budget = (target.shared_bytes + 1024) / resident_blocks - SHARED_OVERHEAD;
-        let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks };
+        let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks, sharers: 1 };
         let useful = if engine == Engine::Persistent {
             MOST_STAGES
         } else {
@@ -208,8 +223,8 @@ impl Display for Tiling {
         }
         write!(
             f,
-            " tile={}x{} stages={} resident={}",
-            self.rows, self.cols, self.stages, self.resident_blocks
+            " tile={}x{} stages={} resident={} sharers={}",
+            self.rows, self.cols, self.stages, self.resident_blocks, self.sharers
         )
     }
 }
