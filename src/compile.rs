@@ -32,7 +32,7 @@ struct CompilerInput<'a> {
 pub fn compile(options: &CompileOptions, target: Option<Target>) -> Result<Artifact> {
     let old = artifact_path(&options.model).map(Header::read).transpose()?;
     let source = Source::new(options, old.as_ref())?;
-    let config = Config::read(source.with_config()?)?;
+    let config = Config::read_with(source.with_config()?, &options.families)?;
     let base = match (old, target) {
         (Some(old), None) => old.settings,
         (Some(old), Some(target)) => Settings { target: target.to_string(), ..old.settings },
@@ -51,7 +51,7 @@ pub(crate) fn compile_cached(config: &Config, settings: Settings) -> Result<Arti
     let inputs = Inputs::of(&CompilerInput {
         config,
         dtype: settings.dtype,
-        graph: digest(&module.to_string()),
+        graph: graph_digest(&module),
         options: &options,
     })?;
     let cache = Cache::new(cache_dir().join("artifacts"));
@@ -78,6 +78,10 @@ pub(crate) fn compile_cached(config: &Config, settings: Settings) -> Result<Arti
             Ok(artifact)
         }
     }
+}
+
+pub(crate) fn graph_digest(module: &Module) -> String {
+    digest(&module.to_string())
 }
 
 /// An entry serves a machine that has no NVRTC, but gives way to a version that the user installed.

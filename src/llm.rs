@@ -7,8 +7,9 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ingot_runtime::artifact::Header;
-use ingot_server::{Completion, Metrics, ModelText, Prompt, SamplingParams, Service, ServiceOptions};
+use ingot_server::{Completion, Metrics, ModelText, Prompt, SamplingParams, Server, Service, ServiceOptions};
 use tokio::runtime::{self, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
@@ -75,6 +76,24 @@ impl Llm {
     ) -> Result<impl Iterator<Item = Result<Completion>> + use<>> {
         let (mut generation, waiter) = (self.service.generate(prompt, params)?, waiter()?);
         Ok(std::iter::from_fn(move || waiter.block_on(generation.next()).map_err(Into::into).transpose()))
+    }
+
+    /// Answers requests until the process gets SIGINT or SIGTERM.
+    pub fn serve(&self, server: Server) -> Result<()> {
+        let runtime = Runtime::new()?;
+        let result = runtime.block_on(async {
+            let (mut terminate, mut interrupt) =
+                (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            let shutdown = async {
+                tokio::select! {
+                    _ = terminate.recv() => {}
+                    _ = interrupt.recv() => {}
+                }
+            };
+            server.run(self.service.clone(), shutdown).await
+        });
+        runtime.shutdown_background();
+        result
     }
 
     pub fn metrics(&self) -> &Metrics {

@@ -10,8 +10,9 @@ use ingot_runtime::artifact::{Artifact, Header, Inputs};
 use ingot_runtime::cpu::CpuExecutor;
 use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use ingot_runtime::step::{Executor, PoolOptions};
+use serde_json::json;
 
-use crate::compile::{BUILD, compile_cached};
+use crate::compile::{BUILD, compile_cached, graph_digest};
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
 use crate::{Device, LoadFormat, ModelOptions, settings};
@@ -34,7 +35,7 @@ pub fn load(options: &ModelOptions) -> Result<Loaded> {
     let source = Source::new(flags, header)?;
 
     // Whatever can be refused from the config alone is refused before any large download.
-    let config = Config::read(source.with_config()?)?;
+    let config = Config::read_with(source.with_config()?, &flags.families)?;
     let pool = pool_options(options, &config)?;
     if let Some(header) = header {
         settings::refuse_conflicts(&header.settings, flags)?;
@@ -62,7 +63,8 @@ fn pool_options(options: &ModelOptions, config: &Config) -> Result<PoolOptions> 
     let context = options.max_model_len.unwrap_or(config.context);
     ensure!(
         (1..=config.context).contains(&context),
-        "--max-model-len is {context}, but must be from 1 to the model's `max_position_embeddings` ({})",
+        "--max-model-len is {context}, but must be from 1 to the model's {} ({})",
+        config.context_limit(),
         config.context
     );
     ensure!(
@@ -78,6 +80,12 @@ fn refuse_other_config(artifact: &Header, config: &Config, model: &str) -> Resul
     ensure!(
         changed.is_empty(),
         "the artifact was compiled for another config than {model}'s: they differ in {changed}"
+    );
+    // The keys that only one family reads show only in the graph.
+    let graph = json!({"graph": graph_digest(&config.trace(artifact.settings.dtype)?)});
+    ensure!(
+        !artifact.inputs.differences(&Inputs::of(&graph)?).iter().any(|input| input == "graph"),
+        "the artifact was compiled for another config than {model}'s: they differ in the traced graph"
     );
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use ingot_ir::DType;
+use ingot_models::Family;
 
 const GPU_MEMORY_UTILIZATION: f64 = 0.9;
 
@@ -34,6 +35,9 @@ pub struct CompileOptions {
     /// The batch sizes that get decode kernels and CUDA graphs of their own
     #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',')]
     pub cudagraph_capture_sizes: Vec<usize>,
+    /// Architectures of the caller's own, which come before Ingot's
+    #[arg(skip)]
+    pub families: Vec<&'static Family>,
 }
 
 /// Which model to run, and how.
@@ -90,7 +94,7 @@ pub enum Device {
 
 #[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LoadFormat {
-    /// The checkpoint's safetensors files
+    /// The checkpoint's files
     #[default]
     #[value(alias = "safetensors")]
     Auto,

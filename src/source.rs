@@ -4,15 +4,17 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ingot_hub::Repo;
-use ingot_models::{CONFIG_FILE, INDEX_FILE, weight_files};
+use ingot_models::{CONFIG_FILE, ENTRY_FILES, weight_files};
 use ingot_runtime::artifact::{EXTENSION, Header, ModelName};
 
 use crate::CompileOptions;
 
-const TEXT_FILES: [&str; 2] = [CONFIG_FILE, "tokenizer.json"];
+/// The forms of a tokenizer. The first that a model has counts.
+const TOKENIZERS: [&[&str]; 2] = [&["tokenizer.json"], &["vocab.json", "merges.txt"]];
 
 /// Files that shape text handling, and that a model may lack.
-const OPTIONAL_FILES: [&str; 5] = [
+const OPTIONAL_FILES: [&str; 6] = [
+    "added_tokens.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -69,31 +71,54 @@ impl Source {
     }
 
     pub fn with_config(&self) -> Result<PathBuf> {
-        self.fetch(&[], |_| Ok(vec![CONFIG_FILE.to_owned()]))
+        self.fetch(|folder| has_all(folder, [CONFIG_FILE]), |repo| repo.download(&[CONFIG_FILE]))
     }
 
     /// Everything but the weights.
     pub fn with_text(&self) -> Result<PathBuf> {
-        self.fetch(&OPTIONAL_FILES, |_| Ok(TEXT_FILES.map(String::from).into()))
-    }
-
-    pub fn with_weights(&self) -> Result<PathBuf> {
-        self.fetch(&[&OPTIONAL_FILES[..], &[INDEX_FILE]].concat(), |folder| {
-            let text_files = TEXT_FILES.map(String::from);
-            Ok(weight_files(folder)?.into_iter().chain(text_files).collect())
+        let has_text = |folder: &Path| {
+            has_all(folder, [CONFIG_FILE]) && TOKENIZERS.iter().any(|files| has_all(folder, *files))
+        };
+        self.fetch(has_text, |repo| {
+            // The tokenizer comes last, so that an interrupted download never looks complete.
+            repo.download(&[&OPTIONAL_FILES[..], &[CONFIG_FILE]].concat())?;
+            download_first(repo, TOKENIZERS)
         })
     }
 
-    /// Uses the network only if a required file is absent. Those come last, so that an interrupted
-    /// download never looks complete.
-    fn fetch(&self, optional: &[&str], required: impl Fn(&Path) -> Result<Vec<String>>) -> Result<PathBuf> {
-        let Some(repo) = &self.repo else { return Ok(PathBuf::from(&self.model.name)) };
-        if let Some(folder) = repo.cached()
-            && required(&folder)?.iter().all(|file| folder.join(file).exists())
-        {
-            return Ok(folder);
-        }
-        let folder = if optional.is_empty() { PathBuf::new() } else { repo.download(optional)? };
-        repo.download(&required(&folder)?)
+    pub fn with_weights(&self) -> Result<PathBuf> {
+        self.with_text()?;
+        let has_weights = |folder: &Path| weight_files(folder).is_ok_and(|files| has_all(folder, files));
+        self.fetch(has_weights, |repo| {
+            let folder = download_first(repo, ENTRY_FILES.chunks(1))?;
+            let files = weight_files(&folder)?;
+            if has_all(&folder, &files) { Ok(folder) } else { repo.download(&Vec::from_iter(files)) }
+        })
     }
+
+    /// Uses the network only if the cached folder is not complete.
+    fn fetch(
+        &self,
+        is_complete: impl Fn(&Path) -> bool,
+        download: impl FnOnce(&Repo) -> Result<PathBuf>,
+    ) -> Result<PathBuf> {
+        let Some(repo) = &self.repo else { return Ok(PathBuf::from(&self.model.name)) };
+        repo.cached().filter(|folder| is_complete(folder)).map_or_else(|| download(repo), Ok)
+    }
+}
+
+/// Downloads the first of these sets of files that the model has. If it has none, their reader says so.
+fn download_first<'a>(repo: &Repo, choices: impl IntoIterator<Item = &'a [&'a str]>) -> Result<PathBuf> {
+    let mut folder = PathBuf::new();
+    for files in choices {
+        folder = repo.download(files)?;
+        if has_all(&folder, files) {
+            break;
+        }
+    }
+    Ok(folder)
+}
+
+fn has_all(folder: &Path, files: impl IntoIterator<Item: AsRef<Path>>) -> bool {
+    files.into_iter().all(|file| folder.join(file).exists())
 }

@@ -243,6 +243,12 @@ impl Tensor<'_> {
         self.in_f32(|x| x * 0.5 * ((x * std::f32::consts::FRAC_1_SQRT_2).unary(Unary::Erf) + 1.0))
     }
 
+    /// GPT-2's approximation of [`Self::gelu`]. Its `(1 + tanh u) / 2` is the sigmoid of `2u`.
+    pub fn gelu_tanh(self) -> Self {
+        let slope = (8.0 / std::f32::consts::PI).sqrt();
+        self.in_f32(|x| x * (x * (x * x * (0.044715 * slope) + slope)).unary(Unary::Sigmoid))
+    }
+
     pub fn relu(self) -> Self {
         self.with_constant(Binary::Max, 0.0)
     }

@@ -5,7 +5,7 @@ mod families;
 mod json;
 mod weights;
 
-pub use config::{CONFIG_FILE, Config, Llama3Scaling, Rope};
-pub use families::Family;
+pub use config::{Activation, CONFIG_FILE, Config, Fields, Rope};
+pub use families::{Attention, Family, Scope};
 pub use json::read_json;
-pub use weights::{INDEX_FILE, Weights, weight_files};
+pub use weights::{ENTRY_FILES, View, Weights, weight_files};

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use ingot::server::{HttpOptions, Server};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::flags::LlmFlags;
 use super::vllm_flags::VllmFlags;
@@ -21,20 +20,5 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     args.vllm.check()?;
     let server = Server::bind(args.http)?;
-    let llm = args.llm.load()?;
-
-    let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let shutdown = async {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
-        };
-        server.run(llm.service().clone(), shutdown).await
-    });
-    runtime.shutdown_background();
-    result
+    args.llm.load()?.serve(server)
 }

@@ -12,7 +12,7 @@ const SHARD: &str = "model/model-00002-of-00002.safetensors";
 fn an_unsupported_config() {
     for (key, value, cause) in [
         ("architectures", json!(["MambaForCausalLM"]), "`MambaForCausalLM` is not supported"),
-        ("rope_scaling", json!({"rope_type": "yarn"}), "`yarn` is not supported"),
+        ("rope_scaling", json!({"rope_type": "dynamic"}), "`dynamic` is not supported"),
         ("quantization_config", json!({"quant_method": "gptq"}), "gptq"),
     ] {
         let sandbox = Sandbox::with("tiny-llama");
@@ -104,4 +104,28 @@ fn too_little_memory() {
     let sandbox = Sandbox::with("tiny-llama");
     sandbox.refuses(&generate("model --kv-cache-memory-bytes 1000000G"), "not enough memory");
     sandbox.refuses(&generate("model --kv-cache-memory-bytes 100"), "smaller than one page");
+}
+
+#[test]
+fn what_a_family_cannot_compute_exactly() {
+    Sandbox::with("tiny-phi3").refuses(&generate("model --max-model-len 2049"), "LongRoPE");
+    Sandbox::with("tiny-gemma3").refuses("compile model --dtype half", "overflows float16");
+}
+
+#[test]
+fn a_key_of_one_family_that_conflicts_with_an_artifact() {
+    let sandbox = Sandbox::with("tiny-gemma3");
+    sandbox.run("compile model -o model.ingot");
+    sandbox.configure("model", "query_pre_attn_scalar", json!(64));
+    sandbox.refuses(&generate("model.ingot"), "they differ in the traced graph");
+}
+
+#[test]
+fn a_tokenizer_that_its_files_do_not_define() {
+    let sandbox = Sandbox::with("tiny-opt");
+    fs::write(sandbox.path("model/tokenizer_config.json"), r#"{"tokenizer_class": "Qwen2Tokenizer"}"#)
+        .unwrap();
+    sandbox.refuses(&generate("model"), "`Qwen2Tokenizer` needs its tokenizer.json");
+    fs::rename(sandbox.path("model/vocab.json"), sandbox.path("model/tokenizer.model")).unwrap();
+    sandbox.refuses(&generate("model"), "does not read a SentencePiece tokenizer.model");
 }

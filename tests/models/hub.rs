@@ -7,15 +7,16 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::thread;
 
+use ingot::models::read_json;
 use serde_json::{Value, json};
 
-use crate::Sandbox;
+use crate::{FIXTURES, Sandbox};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 /// A sandbox whose Hub has its `model` folder as `test/tiny`.
-fn online() -> Sandbox {
-    let mut sandbox = Sandbox::with("tiny-llama");
+fn online(fixture: &str) -> Sandbox {
+    let mut sandbox = Sandbox::with(fixture);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     sandbox.variables = vec![("HF_ENDPOINT", endpoint), ("HF_HUB_OFFLINE", "0".to_owned())];
@@ -68,9 +69,9 @@ fn snapshot(sandbox: &Sandbox, cache: &str) -> PathBuf {
 
 #[test]
 fn each_command_downloads_only_what_it_needs() {
-    let sandbox = online();
+    let sandbox = online("tiny-llama");
     let needed = file_names(&sandbox.path("model"));
-    for surplus in ["consolidated.safetensors", "pytorch_model.bin", "modeling.py"] {
+    for surplus in ["consolidated.safetensors", "pytorch_model.bin", "vocab.json", "modeling.py"] {
         fs::write(sandbox.path("model").join(surplus), "surplus").unwrap();
     }
     let downloaded = || file_names(&snapshot(&sandbox, "hub"));
@@ -84,8 +85,24 @@ fn each_command_downloads_only_what_it_needs() {
 }
 
 #[test]
+fn a_model_published_as_opt_is_gives_the_text_of_transformers() {
+    for fixture in ["tiny-opt", "tiny-opt-post-norm"] {
+        let reference: Value =
+            read_json(&Path::new(FIXTURES).join(format!("{fixture}.reference.json"))).unwrap();
+        let (sandbox, greedy) = (online(fixture), &reference["greedy"]);
+        for model in ["model", "test/tiny"] {
+            let words = format!("generate {model} --dtype float32 --temperature 0 --max-tokens 24 --prompt");
+            let output = sandbox.command(&words).arg(greedy["question"].as_str().unwrap()).output().unwrap();
+            let expected = format!("{}\n", greedy["text"].as_str().unwrap());
+            assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{output:?}");
+        }
+        assert_eq!(file_names(&snapshot(&sandbox, "hub")), file_names(&sandbox.path("model")));
+    }
+}
+
+#[test]
 fn a_cached_model_starts_without_the_hub() {
-    let mut sandbox = online();
+    let mut sandbox = online("tiny-llama");
     let text = sandbox.generate("test/tiny --download-dir elsewhere").stdout;
     assert!(snapshot(&sandbox, "elsewhere").is_dir() && !sandbox.path("hub").exists());
 
@@ -100,7 +117,7 @@ fn a_cached_model_starts_without_the_hub() {
 
 #[test]
 fn gated_and_missing_models_come_with_advice() {
-    let sandbox = online();
+    let sandbox = online("tiny-llama");
     sandbox.refuses("compile test/gated", "is gated: accept its terms");
     sandbox.refuses("compile test/absent", "the Hub shows no such model");
     sandbox.refuses("compile test/tiny --revision v9", "has no revision `v9`");

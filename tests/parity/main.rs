@@ -1,9 +1,12 @@
 //! Logprobs against transformers, for every plan and executor.
 //!
 //! This binary can be copied to a machine with a GPU and run there from the repository's root. If that
-//! machine cannot reach the Hub, `INGOT_TEST_SMOLLM2` names a folder with SmolLM2's files.
+//! machine cannot reach the Hub, `INGOT_TEST_SMOLLM2` and `INGOT_TEST_GPT2` name folders with those models.
 
 mod driver;
+mod fusion;
+#[path = "../../examples/olmo2/family.rs"]
+mod own_family;
 mod reference;
 
 use std::env;
@@ -21,12 +24,19 @@ use ingot::runtime::step::{Executor, PoolOptions};
 use driver::Driver;
 use reference::Reference;
 
-const HALF_TYPES: [DType; 2] = [DType::BF16, DType::F16];
+static SMOLLM2: LazyLock<PathBuf> =
+    LazyLock::new(|| trained("INGOT_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct"));
+static GPT2: LazyLock<PathBuf> = LazyLock::new(|| trained("INGOT_TEST_GPT2", "openai-community/gpt2"));
 
-static SMOLLM2: LazyLock<PathBuf> = LazyLock::new(|| {
-    let model = env::var("INGOT_TEST_SMOLLM2").unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".to_owned());
-    ingot::download(&model).unwrap()
-});
+fn trained(variable: &str, id: &str) -> PathBuf {
+    ingot::download(&env::var(variable).unwrap_or(id.to_owned())).unwrap()
+}
+
+/// Gemma 3 refuses f16, and GPT-2's real weights are slow enough to try in one type.
+fn half_types(model: &str) -> impl Iterator<Item = DType> {
+    let count = if ["tiny-gemma3", "gpt2"].contains(&model) { 1 } else { 2 };
+    [DType::BF16, DType::F16].into_iter().take(count)
+}
 
 struct Case {
     label: String,
@@ -39,14 +49,17 @@ struct Case {
 
 impl Case {
     fn new(model: &str, target: &str, dtype: DType) -> Self {
-        let folder =
-            if model == "smollm2" { SMOLLM2.clone() } else { ["tests/fixtures", model].iter().collect() };
+        let folder = match model {
+            "smollm2" => SMOLLM2.clone(),
+            "gpt2" => GPT2.clone(),
+            _ => ["tests/fixtures", model].iter().collect(),
+        };
         let target: Target = target.parse().unwrap();
         let decode = [1, 2, 4, 8, 16, 32, 64].map(Bucket::decode).into_iter();
         let mixed = [16, 64, 128, 256, 1024].map(|tokens| Bucket::mixed(tokens, 128));
         let options =
             ingot::passes::Options { target, buckets: decode.chain(mixed).collect(), rewrite: true };
-        let module = Config::read(&folder).unwrap().trace(dtype).unwrap();
+        let module = Config::read_with(&folder, &[&own_family::OLMO2]).unwrap().trace(dtype).unwrap();
         let plan = ingot::passes::compile(&module, &options).unwrap();
         let weights = Arc::new(Weights::open(&folder).unwrap());
         weights.check(&plan.weights).unwrap();
@@ -98,7 +111,7 @@ impl Case {
 fn check_on_gpu(model: &str, target: &str) {
     static GPU: Mutex<()> = Mutex::new(());
     let _turn = GPU.lock();
-    HALF_TYPES.into_iter().for_each(|dtype| Case::new(model, target, dtype).check_on_gpu());
+    half_types(model).for_each(|dtype| Case::new(model, target, dtype).check_on_gpu());
 }
 
 macro_rules! parity {
@@ -113,12 +126,12 @@ macro_rules! parity {
 
             #[test]
             fn cpu_plan_in_16_bits() {
-                HALF_TYPES.into_iter().for_each(|dtype| Case::new($model, "cpu", dtype).check_on_cpu());
+                half_types($model).for_each(|dtype| Case::new($model, "cpu", dtype).check_on_cpu());
             }
 
             #[test]
             fn sm_90_plan_on_the_cpu() {
-                HALF_TYPES.into_iter().for_each(|dtype| Case::new($model, "sm_90", dtype).check_on_cpu());
+                half_types($model).for_each(|dtype| Case::new($model, "sm_90", dtype).check_on_cpu());
             }
 
             #[test]
@@ -136,4 +149,18 @@ macro_rules! parity {
     )*};
 }
 
-parity!(tiny_llama "tiny-llama", tiny_llama_biased "tiny-llama-biased", tiny_qwen3 "tiny-qwen3", smollm2 "smollm2");
+parity!(
+    tiny_llama "tiny-llama",
+    tiny_llama_biased "tiny-llama-biased",
+    tiny_qwen2 "tiny-qwen2",
+    tiny_qwen3 "tiny-qwen3",
+    tiny_mistral "tiny-mistral",
+    tiny_phi3 "tiny-phi3",
+    tiny_gemma3 "tiny-gemma3",
+    tiny_gpt2 "tiny-gpt2",
+    tiny_opt "tiny-opt",
+    tiny_opt_post_norm "tiny-opt-post-norm",
+    tiny_olmo2 "tiny-olmo2",
+    smollm2 "smollm2",
+    gpt2 "gpt2"
+);

@@ -1,11 +1,12 @@
 //! Typed access to a JSON object, with errors that name the key.
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-#[derive(Default, Deserialize)]
+/// The keys of a config, or of an object within it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct Fields(Map<String, Value>);
 
@@ -16,6 +17,15 @@ impl Fields {
             self.0.entry(key).or_insert_with(|| value.clone());
         }
         self
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.0.insert(key.to_owned(), value.into());
+    }
+
+    /// Gives `key` the value of `own_key`, which is a family's own name for it.
+    pub fn alias(&mut self, key: &str, own_key: &str) {
+        self.set(key, self.0.get(own_key).cloned());
     }
 
     /// `None` if the key is absent or null.
@@ -54,6 +64,16 @@ impl Fields {
         Ok(number)
     }
 
+    /// [`Self::positive`], or `otherwise` if the key is absent or null.
+    pub fn positive_or(&self, key: &str, otherwise: f32) -> Result<f32> {
+        self.get::<f32>(key)?.map_or(Ok(otherwise), |_| self.positive(key))
+    }
+
+    /// Refuses every value of this key but null.
+    pub fn refuse(&self, key: &str) -> Result<()> {
+        self.get::<Value>(key)?.map_or(Ok(()), |value| bail!("`{key}` is {value}, which is not supported"))
+    }
+
     /// Refuses every value of this key but `supported`.
     pub fn only<T: DeserializeOwned + PartialEq + Into<Value>>(&self, key: &str, supported: T) -> Result<()> {
         match self.get::<T>(key)? {
@@ -62,5 +82,11 @@ impl Fields {
             }
             _ => Ok(()),
         }
+    }
+}
+
+impl From<Fields> for Value {
+    fn from(fields: Fields) -> Self {
+        fields.0.into()
     }
 }

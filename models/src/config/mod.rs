@@ -1,30 +1,34 @@
 //! A checkpoint's `config.json`, checked and with its family's defaults filled in.
 
+mod activation;
 mod fields;
 mod rope;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+use std::num::NonZero;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use ingot_ir::{DType, Module};
+use ingot_ir::{DType, Module, Tracer};
 use serde::Serialize;
+use serde_json::Value;
 
-use crate::families::{self, Family};
-use crate::read_json;
-use fields::Fields;
-pub use rope::{Llama3Scaling, Rope};
+use crate::{Family, Scope, read_json};
+pub use activation::Activation;
+pub use fields::Fields;
+pub use rope::Rope;
 
 pub const CONFIG_FILE: &str = "config.json";
 
 /// Token ids and positions must be exact in f32.
-const MAX_EXTENT: usize = 1 << 24;
+pub(crate) const MAX_EXTENT: usize = 1 << 24;
 
 /// Bounds the counts of layers and heads and a head's width, far above any published model's.
 const MAX_COUNT: usize = 1 << 10;
 
-/// What Ingot reads from a config. Two checkpoints compute the same function if these serialise alike.
+/// What families have in common, under Llama's names for it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Config {
     #[serde(rename = "architecture")]
@@ -36,8 +40,17 @@ pub struct Config {
     pub num_key_value_heads: usize,
     pub head_dim: usize,
     pub vocab_size: usize,
-    pub rms_norm_eps: f32,
+    pub hidden_act: Activation,
+    pub norm_eps: f32,
     pub rope: Rope,
+    /// Replaces `rope` in the sliding layers.
+    pub sliding_rope: Option<Rope>,
+    /// How many keys a token sees in the sliding layers, its own included.
+    pub sliding_window: Option<NonZero<u32>>,
+    pub sliding_layers: BTreeSet<usize>,
+    /// Of the projections to queries, keys and values.
+    pub qkv_bias: bool,
+    /// Of attention's output projection.
     pub attention_bias: bool,
     pub mlp_bias: bool,
     pub tie_word_embeddings: bool,
@@ -47,27 +60,58 @@ pub struct Config {
     /// The type that the authors chose to run in. Tensors may be stored in another.
     #[serde(skip)]
     pub dtype: Option<DType>,
+    /// Every key, for those that only one family reads.
+    #[serde(skip)]
+    pub fields: Fields,
 }
 
 impl Config {
     /// Reads the config in `folder`, and refuses by name whatever Ingot would not compute faithfully.
     pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::read_with(folder, &[])
+    }
+
+    /// [`Self::read`], with families of the caller's own, which come before Ingot's.
+    pub fn read_with(folder: impl AsRef<Path>, families: &[&'static Family]) -> Result<Self> {
         let path = folder.as_ref().join(CONFIG_FILE);
-        Self::parse(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))
+        Self::parse(read_json(&path)?, families).with_context(|| format!("cannot use {}", path.display()))
     }
 
     /// The model's graph, computing in `dtype`. It names weights, and reads none.
     pub fn trace(&self, dtype: DType) -> Result<Module> {
-        families::trace(self, dtype)
+        let tracer = Tracer::new(dtype);
+        tracer.finish((self.family.model)(&Scope::root(&tracer, self))?)
     }
 
-    fn parse(fields: Fields) -> Result<Self> {
-        let family = family(&fields)?;
-        let fields = fields.with_defaults(&(family.defaults)());
-        refuse_quantisation(&fields)?;
-        fields.only("hidden_act", "silu".to_owned())?;
-        fields.only("is_causal", true)?;
+    /// Says what sets [`Self::context`].
+    pub fn context_limit(&self) -> &'static str {
+        match self.rope.switch {
+            Some(_) => "`original_max_position_embeddings`, past which LongRoPE would switch factors",
+            None => "`max_position_embeddings`",
+        }
+    }
 
+    fn parse(fields: Fields, families: &[&'static Family]) -> Result<Self> {
+        let architectures: Vec<String> = fields.get("architectures")?.unwrap_or_default();
+        let name = architectures.into_iter().next().map_or_else(|| fields.require("model_type"), Ok)?;
+        let family = Family::named(&name, families)?;
+
+        let defaults = (family.defaults)();
+        let text_model: Fields = fields.get("text_config")?.unwrap_or_default();
+        let mut fields = text_model.with_defaults(&fields.into()).with_defaults(&defaults);
+        refuse_quantisation(&fields)?;
+        fields.only("is_causal", true)?;
+        (family.adapt)(&mut fields)?;
+
+        let config = Self::from_common_keys(family, fields)?;
+        config.refuse_foreign_features(&defaults)?;
+        // A family reads its own keys as it traces. One layer shows a bad one before any weights are fetched.
+        Self { num_hidden_layers: 1, ..config.clone() }.trace(DType::F32)?;
+        Ok(config)
+    }
+
+    fn from_common_keys(family: &'static Family, fields: Fields) -> Result<Self> {
+        let layers = fields.count("num_hidden_layers", MAX_COUNT)?;
         let hidden_size = fields.count("hidden_size", MAX_EXTENT)?;
         let heads = fields.count("num_attention_heads", MAX_COUNT)?;
         let kv_heads = fields.count_or("num_key_value_heads", MAX_COUNT, heads)?;
@@ -76,55 +120,69 @@ impl Config {
             heads.is_multiple_of(kv_heads),
             "`num_key_value_heads` is {kv_heads}, which does not divide the {heads} attention heads"
         );
-        ensure!(head_dim > 0 && head_dim.is_multiple_of(2), "`head_dim` is {head_dim}, but RoPE turns pairs");
+        ensure!(
+            (2..=MAX_COUNT).contains(&head_dim) && head_dim.is_multiple_of(2),
+            "`head_dim` is {head_dim}, but must be even and from 2 to {MAX_COUNT}"
+        );
 
-        let config = Self {
+        let parse_rope = |parameters| Rope::parse(parameters, &fields, head_dim);
+        let rope = parse_rope(fields.first(&["rope_scaling", "rope_parameters"])?.unwrap_or_default())?;
+        let sliding_window = match fields.get("use_sliding_window")? {
+            Some(false) => None,
+            _ => fields.get("sliding_window")?,
+        };
+        let attention_bias = fields.flag("attention_bias")?;
+        Ok(Self {
             family,
-            num_hidden_layers: fields.count("num_hidden_layers", MAX_COUNT)?,
+            num_hidden_layers: layers,
             hidden_size,
-            intermediate_size: fields.count("intermediate_size", MAX_EXTENT)?,
+            intermediate_size: fields.count_or("intermediate_size", MAX_EXTENT, 4 * hidden_size)?,
             num_attention_heads: heads,
             num_key_value_heads: kv_heads,
             head_dim,
             vocab_size: fields.count("vocab_size", MAX_EXTENT)?,
-            rms_norm_eps: fields.positive("rms_norm_eps")?,
-            rope: Rope::parse(&fields)?,
-            attention_bias: fields.flag("attention_bias")?,
+            hidden_act: fields.get("hidden_act")?.unwrap_or(Activation::Silu),
+            norm_eps: fields.positive("rms_norm_eps")?,
+            context: rope.context(fields.count("max_position_embeddings", usize::MAX)?).min(MAX_EXTENT),
+            rope,
+            sliding_rope: fields.get("sliding_rope_parameters")?.map(parse_rope).transpose()?,
+            sliding_window,
+            sliding_layers: sliding_layers(&fields, layers)?,
+            qkv_bias: fields.get("qkv_bias")?.unwrap_or(attention_bias),
+            attention_bias,
             mlp_bias: fields.flag("mlp_bias")?,
             tie_word_embeddings: fields.flag("tie_word_embeddings")?,
-            context: fields.count("max_position_embeddings", usize::MAX)?.min(MAX_EXTENT),
             dtype: dtype(&fields)?,
-        };
-        config.refuse_windows(&fields)?;
-        Ok(config)
+            fields,
+        })
     }
 
-    fn refuse_windows(&self, fields: &Fields) -> Result<()> {
-        let layer_types: Option<Vec<String>> = fields.get("layer_types")?;
-        let is_known = |kind: &&String| ["full_attention", "sliding_attention"].contains(&kind.as_str());
-        if let Some(unknown) = layer_types.iter().flatten().find(|kind| !is_known(kind)) {
-            bail!("`layer_types` has `{unknown}`, which is not supported");
+    /// Implementations disagree on what these keys mean in a family that does not define them.
+    fn refuse_foreign_features(&self, defaults: &Value) -> Result<()> {
+        let slides = self.sliding_window.is_some_and(|window| (window.get() as usize) < self.context)
+            && !self.sliding_layers.is_empty();
+        let is_partial = 2 * self.rope.frequencies.len() < self.head_dim;
+        for (key, is_used) in [("sliding_window", slides), ("partial_rotary_factor", is_partial)] {
+            let architecture = self.family.architecture;
+            ensure!(!is_used || defaults.get(key).is_some(), "`{key}` is not supported in {architecture}");
         }
-        let some_layer_slides = match layer_types {
-            Some(types) => types.iter().any(|kind| kind == "sliding_attention"),
-            None => self.num_hidden_layers > fields.get("max_window_layers")?.unwrap_or(0),
-        };
-        let is_on = some_layer_slides && fields.get("use_sliding_window")? != Some(false);
-        match fields.get::<usize>("sliding_window")? {
-            Some(window) if is_on && window < self.context => {
-                bail!("`sliding_window` is {window}, but sliding-window attention is not supported")
-            }
-            _ => Ok(()),
-        }
+        Ok(())
     }
 }
 
-fn family(fields: &Fields) -> Result<&'static Family> {
-    let architectures: Vec<String> = fields.get("architectures")?.unwrap_or_default();
-    match architectures.first() {
-        Some(architecture) => Family::named(architecture),
-        None => Family::named(&fields.require::<String>("model_type")?),
+/// The layers that have a window, if the model has one.
+fn sliding_layers(fields: &Fields, layers: usize) -> Result<BTreeSet<usize>> {
+    if let Some(types) = fields.get::<Vec<String>>("layer_types")? {
+        let is_known = |kind: &&String| ["full_attention", "sliding_attention"].contains(&kind.as_str());
+        if let Some(unknown) = types.iter().find(|kind| !is_known(kind)) {
+            bail!("`layer_types` has `{unknown}`, which is not supported");
+        }
+        ensure!(types.len() >= layers, "`layer_types` covers only {} of the {layers} layers", types.len());
+        return Ok((0..layers).filter(|&layer| types[layer] == "sliding_attention").collect());
     }
+    let first = fields.get("max_window_layers")?.unwrap_or(0);
+    let period = fields.count_or("sliding_window_pattern", usize::MAX, usize::MAX)?;
+    Ok((first..layers).filter(|layer| !(layer + 1).is_multiple_of(period)).collect())
 }
 
 fn dtype(fields: &Fields) -> Result<Option<DType>> {

@@ -3,73 +3,154 @@
 use std::f32::consts::TAU;
 
 use anyhow::{Result, bail, ensure};
+use ingot_ir::Tracer;
+use ingot_ir::trace::Rotation;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::fields::Fields;
+use super::Fields;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const DEFAULT_THETA: f32 = 10000.0;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rope {
-    pub theta: f32,
-    pub scaling: Option<Llama3Scaling>,
-}
-
-/// Slows the rotations that are long next to the context of pre-training.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Llama3Scaling {
-    pub factor: f32,
-    pub low_freq_factor: f32,
-    pub high_freq_factor: f32,
-    pub original_context: f32,
+    /// Radians a position, for each pair of a head's columns that turns.
+    pub frequencies: Vec<f32>,
+    /// Scales the turned columns of both queries and keys.
+    pub gain: f32,
+    /// The context that YaRN stretches the model to.
+    #[serde(skip)]
+    stretched: usize,
+    /// The longest sequence that LongRoPE gives its short factors. A longer one would need its keys again.
+    #[serde(skip)]
+    pub(super) switch: Option<usize>,
 }
 
 impl Rope {
-    pub(super) fn parse(config: &Fields) -> Result<Self> {
-        let outer = |key| config.get::<Value>(key);
-        let inherited = json!({
-            "rope_theta": outer("rope_theta")?,
-            "partial_rotary_factor": outer("partial_rotary_factor")?,
-            "original_max_position_embeddings": outer("max_position_embeddings")?,
-        });
-        let rope: Fields = config.first(&["rope_scaling", "rope_parameters"])?.unwrap_or_default();
-        let rope = rope.with_defaults(&inherited);
-        rope.only("partial_rotary_factor", 1.0)?;
-        config.only("rope_interleaved", false)?;
-
-        let scaling = match rope.first::<String>(&["rope_type", "type"])?.as_deref() {
-            None | Some("default") => None,
-            Some("llama3") => Some(Llama3Scaling::parse(&rope)?),
-            Some(other) => bail!("RoPE type `{other}` is not supported; the types are default and llama3"),
-        };
-        Ok(Self { theta: rope.positive("rope_theta")?, scaling })
+    pub fn rotation<'t>(&self, tracer: &'t Tracer) -> Rotation<'t> {
+        let plain = tracer.rotation(&self.frequencies);
+        if self.gain == 1.0 {
+            plain
+        } else {
+            Rotation { cos: plain.cos * self.gain, sin: plain.sin * self.gain }
+        }
     }
 
-    /// Radians a position for each pair of a head's columns, rounded at the same steps as in transformers.
-    pub fn frequencies(self, head_dim: usize) -> Vec<f32> {
-        let frequency = |pair: usize| {
-            let exponent = (2 * pair) as f32 / head_dim as f32;
-            let plain = 1.0 / f64::from(self.theta).powf(exponent.into()) as f32;
-            self.scaling.map_or(plain, |scaling| scaling.apply(plain))
+    pub(super) fn parse(parameters: Fields, config: &Fields, head_dim: usize) -> Result<Self> {
+        config.only("rope_interleaved", false)?;
+        let outer = |key| config.get::<Value>(key);
+        let mut parameters = parameters.with_defaults(&json!({
+            "rope_theta": outer("rope_theta")?,
+            "partial_rotary_factor": outer("partial_rotary_factor")?,
+            "max_position_embeddings": outer("max_position_embeddings")?,
+            ORIGINAL_CONTEXT: outer("max_position_embeddings")?,
+        }));
+        if let Some(original) = outer(ORIGINAL_CONTEXT)? {
+            parameters.set(ORIGINAL_CONTEXT, original);
+        }
+        // Only a family that knows of them may nest parameters by the type of layer.
+        ["full_attention", "sliding_attention"].into_iter().try_for_each(|key| parameters.refuse(key))?;
+
+        let mut rope = Self::plain(&parameters, head_dim)?;
+        match parameters.first::<String>(&["rope_type", "type"])?.as_deref() {
+            None | Some("default") => {}
+            Some("linear") => rope.slow(parameters.positive("factor")?, |_, _| 0.0),
+            Some("llama3") => rope.scale_as_llama3(&parameters)?,
+            Some("yarn") => rope.scale_as_yarn(&parameters)?,
+            Some("longrope") => rope.scale_as_longrope(&parameters)?,
+            Some(other) => bail!(
+                "RoPE type `{other}` is not supported; the types are default, linear, llama3, yarn and longrope"
+            ),
+        }
+        let is_finite = rope.frequencies.iter().chain([&rope.gain]).all(|value| value.is_finite());
+        ensure!(is_finite, "the RoPE parameters give angles that are not finite");
+        Ok(rope)
+    }
+
+    /// The most tokens in a sequence, for a config that declares this many.
+    pub(super) fn context(&self, declared: usize) -> usize {
+        declared.max(self.stretched).min(self.switch.unwrap_or(usize::MAX))
+    }
+
+    /// Rounds at the same steps as transformers.
+    fn plain(parameters: &Fields, head_dim: usize) -> Result<Self> {
+        let theta = f64::from(parameters.positive_or("rope_theta", DEFAULT_THETA)?);
+        let share: f64 = parameters.get("partial_rotary_factor")?.unwrap_or(1.0);
+        let width = (head_dim as f64 * share) as usize;
+        ensure!(
+            (2..=head_dim).contains(&width) && width.is_multiple_of(2),
+            "`partial_rotary_factor` is {share}, but must leave an even part of a head of {head_dim}"
+        );
+        let frequency = |pair: usize| 1.0 / theta.powf(((2 * pair) as f32 / width as f32).into()) as f32;
+        Ok(Self {
+            frequencies: (0..width / 2).map(frequency).collect(),
+            gain: 1.0,
+            stretched: 0,
+            switch: None,
+        })
+    }
+
+    /// Divides each frequency by `factor`, but for the share that `kept` gives for its pair and value.
+    fn slow(&mut self, factor: f32, kept: impl Fn(usize, f32) -> f32) {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let kept = kept(pair, *frequency).clamp(0.0, 1.0);
+            *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+        }
+    }
+
+    /// Slows the rotations that are long next to the context of pre-training.
+    fn scale_as_llama3(&mut self, parameters: &Fields) -> Result<()> {
+        let (low, high) = (parameters.positive("low_freq_factor")?, parameters.positive("high_freq_factor")?);
+        ensure!(low <= high, "`low_freq_factor` exceeds `high_freq_factor`");
+        let original = parameters.positive(ORIGINAL_CONTEXT)?;
+        self.slow(parameters.positive("factor")?, |_, frequency| {
+            let turns = original / (TAU / frequency);
+            if turns >= high { 1.0 } else { (turns - low) / (high - low) }
+        });
+        Ok(())
+    }
+
+    /// Like Llama 3's scaling, but blends by the number of the pair, and sharpens attention.
+    fn scale_as_yarn(&mut self, parameters: &Fields) -> Result<()> {
+        let (original, factor) = stretch(parameters)?;
+        let (pairs, theta) =
+            (self.frequencies.len() as f32, parameters.positive_or("rope_theta", DEFAULT_THETA)?);
+        let pair_that_turns = |times: f32| pairs * (original / (times * TAU)).ln() / theta.ln();
+        let mut first = pair_that_turns(parameters.positive_or("beta_fast", 32.0)?);
+        let mut last = pair_that_turns(parameters.positive_or("beta_slow", 1.0)?);
+        if parameters.get("truncate")?.unwrap_or(true) {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        let ramp = if first == last { 0.001 } else { last - first };
+        self.slow(factor, |pair, _| 1.0 - (pair as f32 - first) / ramp);
+
+        let gain = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let implied = match (parameters.get("mscale")?, parameters.get("mscale_all_dim")?) {
+            (Some(turned), Some(all)) if turned != 0.0 && all != 0.0 => gain(turned) / gain(all),
+            _ => gain(1.0),
         };
-        (0..head_dim / 2).map(frequency).collect()
+        self.gain = parameters.positive_or("attention_factor", implied)?;
+        self.stretched = (original * factor) as usize;
+        Ok(())
+    }
+
+    fn scale_as_longrope(&mut self, parameters: &Fields) -> Result<()> {
+        let (original, factor) = stretch(parameters)?;
+        let (factors, pairs) = (parameters.require::<Vec<f32>>("short_factor")?, self.frequencies.len());
+        ensure!(factors.len() == pairs, "`short_factor` has {} numbers for {pairs} pairs", factors.len());
+        self.frequencies.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
+        let implied = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
+        self.gain = parameters.positive_or("attention_factor", implied)?;
+        self.switch = Some(original as usize);
+        Ok(())
     }
 }
 
-impl Llama3Scaling {
-    fn parse(rope: &Fields) -> Result<Self> {
-        let (low_freq_factor, high_freq_factor) =
-            (rope.positive("low_freq_factor")?, rope.positive("high_freq_factor")?);
-        ensure!(low_freq_factor <= high_freq_factor, "`low_freq_factor` exceeds `high_freq_factor`");
-        let original_context = rope.positive("original_max_position_embeddings")?;
-        Ok(Self { factor: rope.positive("factor")?, low_freq_factor, high_freq_factor, original_context })
-    }
-
-    fn apply(self, frequency: f32) -> f32 {
-        let turns = self.original_context / (TAU / frequency);
-        if turns >= self.high_freq_factor {
-            return frequency;
-        }
-        let kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).max(0.0);
-        (1.0 - kept) * frequency / self.factor + kept * frequency
-    }
+/// The context of pre-training, and how many times longer the model's is.
+fn stretch(parameters: &Fields) -> Result<(f32, f32)> {
+    let original = parameters.count(ORIGINAL_CONTEXT, usize::MAX)? as f32;
+    let implied = parameters.positive("max_position_embeddings")? / original;
+    Ok((original, parameters.positive_or("factor", implied)?))
 }

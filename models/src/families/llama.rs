@@ -1,17 +1,22 @@
 //! Llama 2 and 3, and the models that share their layout, such as SmolLM2.
 
 use ingot_ir::Tensor;
-use ingot_ir::trace::Rotation;
 use serde_json::{Value, json};
 
-use super::{Family, Scope};
+use crate::{Attention, Family, Scope};
 
-pub const FAMILY: Family = Family { architecture: "LlamaForCausalLM", model_type: "llama", defaults, layer };
+pub const FAMILY: Family = Family {
+    architecture: "LlamaForCausalLM",
+    model_type: "llama",
+    defaults,
+    adapt: |_| Ok(()),
+    model: |root| Ok(root.decoder(layer)),
+};
 
-fn layer<'t>(layer: &Scope<'t>, x: Tensor<'t>, rotation: Rotation<'t>) -> Tensor<'t> {
-    let attention = layer.at("self_attn");
-    let qkv = attention.queries_keys_values(layer.at("input_layernorm").rms_norm(x));
-    let x = x + attention.attend(qkv, rotation);
+fn layer<'t>(layer: &Scope<'t>, x: Tensor<'t>, attention: Attention<'t>) -> Tensor<'t> {
+    let heads = layer.at("self_attn");
+    let qkv = heads.queries_keys_values(layer.at("input_layernorm").rms_norm(x));
+    let x = x + heads.attend(qkv, attention);
     x + layer.at("mlp").gated_mlp(layer.at("post_attention_layernorm").rms_norm(x))
 }
 
@@ -24,6 +29,5 @@ fn defaults() -> Value {
         "vocab_size": 32000,
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
-        "rope_theta": 10000,
     })
 }

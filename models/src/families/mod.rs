@@ -1,57 +1,64 @@
-//! The supported architectures. Each is a layer, inside the decoder that they all share.
+//! The supported architectures.
 
+mod gemma3;
+mod gpt2;
 mod llama;
+mod mistral;
+mod opt;
+mod phi3;
+mod qwen2;
 mod qwen3;
 mod scope;
 
 use anyhow::{Context, Result};
-use ingot_ir::trace::Rotation;
-use ingot_ir::{DType, Module, Tensor, Tracer};
+use ingot_ir::Tensor;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::Config;
-use scope::Scope;
+use crate::Fields;
+pub use scope::{Attention, Scope};
 
-static FAMILIES: [Family; 2] = [llama::FAMILY, qwen3::FAMILY];
+static FAMILIES: [Family; 9] = [
+    gemma3::FAMILY,
+    gemma3::WITH_VISION,
+    gpt2::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    opt::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+];
 
+/// An architecture: how to read its config, and what it computes.
 #[derive(Debug, Serialize)]
 #[serde(transparent)]
 pub struct Family {
     /// Its name in a config's `architectures`.
     pub architecture: &'static str,
+    /// Identifies a config that has no `architectures`.
     #[serde(skip)]
-    model_type: &'static str,
-    /// What transformers assumes for the keys that a config leaves out.
+    pub model_type: &'static str,
+    /// What transformers assumes for the keys that a config leaves out. `sliding_window` and
+    /// `partial_rotary_factor` are refused unless they are among these.
     #[serde(skip)]
-    pub(crate) defaults: fn() -> Value,
+    pub defaults: fn() -> Value,
+    /// Restates the config under the keys that [`Config`](crate::Config) reads, and refuses what the model
+    /// does not compute.
     #[serde(skip)]
-    layer: for<'t> fn(&Scope<'t>, Tensor<'t>, Rotation<'t>) -> Tensor<'t>,
+    pub adapt: fn(&mut Fields) -> Result<()>,
+    /// Traces the logits, given the checkpoint's outermost module.
+    #[serde(skip)]
+    pub model: for<'t> fn(&Scope<'t>) -> Result<Tensor<'t>>,
 }
 
 impl Family {
-    /// The family with this architecture or model type.
-    pub(crate) fn named(name: &str) -> Result<&'static Self> {
-        FAMILIES.iter().find(|family| [family.architecture, family.model_type].contains(&name)).with_context(
-            || {
-                let supported = FAMILIES.each_ref().map(|family| family.architecture).join(", ");
-                format!("architecture `{name}` is not supported; the architectures are {supported}")
-            },
-        )
+    /// The first family with this architecture or model type, among `own` and then Ingot's.
+    pub(crate) fn named(name: &str, own: &[&'static Self]) -> Result<&'static Self> {
+        let all = || own.iter().copied().chain(&FAMILIES);
+        all().find(|family| [family.architecture, family.model_type].contains(&name)).with_context(|| {
+            let supported = Vec::from_iter(all().map(|family| family.architecture)).join(", ");
+            format!("architecture `{name}` is not supported; the architectures are {supported}")
+        })
     }
-}
-
-pub fn trace(config: &Config, dtype: DType) -> Result<Module> {
-    let tracer = Tracer::new(dtype);
-    let model = Scope::new(&tracer, config, "model");
-    let table = |name| tracer.weight(name, config.vocab_size, config.hidden_size);
-    let embeddings = table("model.embed_tokens.weight");
-    let rotation = tracer.rotation(&config.rope.frequencies(config.head_dim));
-
-    let mut x = embeddings.gather(tracer.token_ids());
-    for index in 0..config.num_hidden_layers {
-        x = tracer.layer(|| (config.family.layer)(&model.at("layers").at(index), x, rotation));
-    }
-    let head = if config.tie_word_embeddings { embeddings } else { table("lm_head.weight") };
-    tracer.finish(model.at("norm").rms_norm(x.output_rows()).logits(head))
 }

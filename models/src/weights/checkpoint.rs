@@ -5,17 +5,19 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
-use ingot_ir::DType;
 use ingot_ir::plan::Part;
 use rayon::prelude::*;
 
-use super::files::{Stored, stored_tensors};
+use super::View;
+use super::files::stored_tensors;
+use super::stored::{Stored, StoredMatrix};
 
 const EMBEDDINGS: &str = "embed_tokens.weight";
+const GPT2_EMBEDDINGS: &str = "wte.weight";
 const HEAD: &str = "lm_head.weight";
 
 /// Modules that checkpoints may or may not nest a model in.
-const WRAPPERS: [&str; 3] = ["model.", "language_model.", "transformer."];
+const WRAPPERS: [&str; 4] = ["model.", "language_model.", "transformer.", "decoder."];
 
 /// Buffers and KV scales that some checkpoints store, and that change no result.
 const EXTRA_SUFFIXES: [&str; 6] =
@@ -40,14 +42,15 @@ impl Checkpoint {
         Ok(Self { tensors, has_own_head: OnceLock::new() })
     }
 
-    /// The tensor for a part with `cols` columns, and the type that it is stored in.
-    pub fn find(&self, part: &Part, cols: usize) -> Result<(&Stored, DType)> {
-        let name = unwrapped(&part.name);
+    /// The matrix for a part with `cols` columns.
+    pub fn find(&self, part: &Part, cols: usize) -> Result<StoredMatrix<'_>> {
+        let (full_name, view) = View::parse(&part.name);
+        let name = unwrapped(full_name);
         // Tied embeddings may be stored under either name.
         let stand_in = || self.tensors.get(HEAD).filter(|_| name == EMBEDDINGS);
         let tensor = self.tensors.get(name).or_else(stand_in);
-        let tensor = tensor.with_context(|| format!("the checkpoint has no tensor `{}`", part.name))?;
-        Ok((tensor, tensor.checked_dtype(part.rows, cols)?))
+        let tensor = tensor.with_context(|| format!("the checkpoint has no tensor `{full_name}`"))?;
+        tensor.matrix(view, part.rows, cols)
     }
 
     /// Checks that these parts, each with its width, are all that the checkpoint holds.
@@ -55,7 +58,7 @@ impl Checkpoint {
         let mut wanted = BTreeSet::new();
         for (part, cols) in parts {
             self.find(part, cols)?;
-            wanted.insert(unwrapped(&part.name));
+            wanted.insert(unwrapped(View::parse(&part.name).0));
         }
         if wanted.contains(EMBEDDINGS) {
             let is_tied = wanted.insert(HEAD);
@@ -87,8 +90,11 @@ impl Checkpoint {
     }
 }
 
-fn unwrapped(name: &str) -> &str {
-    WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)).map_or(name, unwrapped)
+fn unwrapped(mut name: &str) -> &str {
+    while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        name = inner;
+    }
+    if name == GPT2_EMBEDDINGS { EMBEDDINGS } else { name }
 }
 
 fn is_extra(name: &str) -> bool {

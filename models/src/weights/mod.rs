@@ -4,8 +4,12 @@ mod checkpoint;
 mod dummy;
 mod elements;
 mod files;
+mod pickle;
+mod stored;
 #[cfg(test)]
 mod tests;
+mod torch;
+mod view;
 
 use std::ops::Range;
 use std::path::Path;
@@ -17,7 +21,8 @@ use ingot_ir::{Rows, Type};
 
 use checkpoint::Checkpoint;
 use elements::encode;
-pub use files::{INDEX_FILE, weight_files};
+pub use files::{ENTRY_FILES, weight_files};
+pub use view::View;
 
 /// A source of weight values that many threads can read at once.
 pub struct Weights(Origin);
@@ -31,7 +36,7 @@ enum Origin {
 type MakeMatrix = dyn Fn(&str, Type) -> Matrix + Send + Sync;
 
 impl Weights {
-    /// Maps the safetensors files in `folder`, sharded or not. Only their headers are read.
+    /// Maps the weight files in `folder`, sharded or not. Only their headers are read.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Ok(Self(Origin::Checkpoint(Checkpoint::open(folder.as_ref())?)))
     }
@@ -83,20 +88,9 @@ impl Weights {
         Ok(())
     }
 
-    /// The recipe's bytes in place, if it is one stored tensor of the right type, aligned for that type.
-    pub fn mapped(&self, recipe: &Recipe) -> Option<&[u8]> {
-        let (Origin::Checkpoint(checkpoint), [part]) = (&self.0, parts(recipe)) else { return None };
-        let (tensor, stored) = checkpoint.find(part, recipe.ty.cols).ok()?;
-        let is_aligned = tensor.bytes().as_ptr().addr().is_multiple_of(stored.bytes());
-        (stored == recipe.ty.dtype && is_aligned).then(|| tensor.bytes())
-    }
-
     fn read_part(&self, part: &Part, ty: Type, rows: Range<usize>, into: &mut [u8]) -> Result<()> {
         match &self.0 {
-            Origin::Checkpoint(checkpoint) => {
-                let (tensor, stored) = checkpoint.find(part, ty.cols)?;
-                tensor.read(stored, ty, rows, into)?;
-            }
+            Origin::Checkpoint(checkpoint) => checkpoint.find(part, ty.cols)?.read(ty, rows, into)?,
             Origin::Dummy => dummy::read(part, ty, rows, into),
             Origin::Function(weight) => {
                 let matrix = weight(&part.name, Type { rows: Rows::Fixed(part.rows), ..ty });

@@ -81,11 +81,14 @@ fn tables_and_functions_need_no_files() {
 }
 
 #[test]
-fn only_a_whole_tensor_of_the_right_type_is_mapped() {
-    let weights = open(&[("a", &[1., 2.]), ("b", &[3., 4.])]);
-    assert_eq!(decode(DType::BF16, weights.mapped(&row("b")).unwrap()), [3., 4.]);
-    assert_eq!(weights.mapped(&stack(DType::F16, COLS, &[("b", 1)])), None);
-    assert_eq!(weights.mapped(&stack(DType::BF16, COLS, &[("a", 1), ("b", 1)])), None);
+fn views_transpose_a_tensor_or_skip_its_first_rows() {
+    let weights = open(&[("a", &[1., 2., 3., 4., 5., 6.])]);
+    let transposed = stack(DType::BF16, 3, &[(&View::Transposed.of("a"), 2)]);
+    assert_eq!(read(&weights, &transposed, 0..2), [1., 3., 5., 2., 4., 6.]);
+    weights.check(&[transposed]).unwrap();
+    let tail = stack(DType::BF16, COLS, &[(&View::FromRow(1).of("a"), 2)]);
+    assert_eq!(read(&weights, &tail, 1..2), [5., 6.]);
+    assert_refused(weights.check(&[row(&View::FromRow(1).of("a"))]), "the model needs [2, 2]");
 }
 
 #[test]
@@ -157,7 +160,7 @@ fn an_untied_model_needs_both_tables() {
 fn each_tensor_comes_from_the_file_that_the_index_names() {
     let folder = tempdir().unwrap();
     let path = |name| folder.path().join(name);
-    let write_index = |map| fs::write(path(INDEX_FILE), json!({"weight_map": map}).to_string()).unwrap();
+    let write_index = |map| fs::write(path(ENTRY_FILES[0]), json!({"weight_map": map}).to_string()).unwrap();
     write(&path("1.safetensors"), &[("a", &[1., 2.]), ("b", &[0., 0.])]);
     write(&path("blob"), &[("a", &[0., 0.]), ("b", &[3., 4.])]);
     symlink("blob", path("2.safetensors")).unwrap();
@@ -185,6 +188,25 @@ fn a_file_that_is_not_whole_is_named() {
     }
     fs::write(&path, "version https://git-lfs.github.com/spec/v1\n").unwrap();
     assert_refused(Weights::open(&folder), "model.safetensors is a Git LFS pointer");
-    fs::rename(&path, folder.path().join("pytorch_model.bin")).unwrap();
-    assert_refused(Weights::open(&folder), "only as safetensors");
+    fs::remove_file(&path).unwrap();
+    assert_refused(Weights::open(&folder), "has no weights");
+}
+
+#[test]
+fn a_pickle_that_is_cut_short_or_damaged_is_refused() {
+    let folder = tempdir().unwrap();
+    let open = |bytes: &[u8]| {
+        fs::write(folder.path().join("pytorch_model.bin"), bytes).unwrap();
+        Weights::open(&folder)
+    };
+    for fixture in ["tiny-opt", "tiny-opt-post-norm"] {
+        let mut bytes = fs::read(format!("../tests/fixtures/{fixture}/pytorch_model.bin")).unwrap();
+        assert!(!open(&bytes).unwrap().has_own_head());
+        for length in (0..5000).step_by(97).chain([bytes.len() / 2, bytes.len() - 30]) {
+            assert_refused(open(&bytes[..length]), "pytorch_model.bin as PyTorch weights");
+        }
+        let module = bytes.windows(12).position(|text| text == b"torch._utils").unwrap();
+        bytes[module..][..12].copy_from_slice(b"some_library");
+        assert_refused(open(&bytes), "calls `some_library._rebuild_tensor_v2`, and Ingot runs no code");
+    }
 }

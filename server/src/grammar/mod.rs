@@ -140,9 +140,8 @@ mod tests {
         let vocab: serde_json::Map<_, _> =
             WORDS.iter().zip(0..).map(|(&word, id)| (word.into(), json!(id))).collect();
         let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "no"});
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, json!({"version": "1.0", "model": model}).to_string()).unwrap();
-        let grammars = Grammars::new(Arc::new(Tokenizer::load(file.path()).unwrap()), vec![0], WORDS.len());
+        let tokenizer = Tokenizer::parse(&json!({"version": "1.0", "model": model}).to_string()).unwrap();
+        let grammars = Grammars::new(Arc::new(tokenizer), vec![0], WORDS.len());
 
         let mut guide = grammars.compile(&OutputFormat::Regex(" yes".into()), thinking).unwrap().start();
         let first = guide.advance(None).unwrap();

@@ -1,5 +1,6 @@
 //! Everything between text and tokens.
 
+mod byte_pairs;
 mod detokenizer;
 mod markers;
 mod python_json;
@@ -55,9 +56,9 @@ pub struct SamplingDefaults {
 impl ModelText {
     /// Reads the tokenizer and the chat template from `tokenizer_folder`, and the rest from `model_folder`.
     pub fn load(model_folder: &Path, tokenizer_folder: &Path, options: &ServiceOptions) -> Result<Self> {
-        let tokenizer = Arc::new(Tokenizer::load(&tokenizer_folder.join("tokenizer.json"))?);
         let tokenizer_config = read_json(&tokenizer_folder.join("tokenizer_config.json"))?;
         let special_tokens = special_tokens(tokenizer_folder, &tokenizer_config)?;
+        let tokenizer = Arc::new(load_tokenizer(tokenizer_folder, &tokenizer_config, &special_tokens)?);
         let template =
             ChatTemplate::load(tokenizer_folder, &tokenizer_config, options.chat_template.as_deref())?;
 
@@ -95,6 +96,15 @@ impl SamplingDefaults {
         }
         Ok(defaults)
     }
+}
+
+fn load_tokenizer(folder: &Path, config: &Value, special_tokens: &Map<String, Value>) -> Result<Tokenizer> {
+    let path = folder.join("tokenizer.json");
+    if let Some(json) = read_optional(&path)? {
+        return Tokenizer::parse(&json).with_context(|| format!("cannot read {}", path.display()));
+    }
+    Tokenizer::parse(&byte_pairs::tokenizer_json(folder, config, special_tokens)?.to_string())
+        .with_context(|| format!("cannot use vocab.json and merges.txt in {}", folder.display()))
 }
 
 fn special_tokens(folder: &Path, tokenizer_config: &Value) -> Result<Map<String, Value>> {

@@ -1,7 +1,6 @@
 //! A `tokenizer.json`, and the bytes that each of its tokens stands for.
 
 use std::borrow::Cow;
-use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::anyhow;
@@ -24,9 +23,8 @@ struct Piece {
 }
 
 impl Tokenizer {
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let inner = tokenizers::from_file(path)
-            .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    pub fn parse(json: &str) -> anyhow::Result<Self> {
+        let inner = tokenizers::from_str(json).map_err(|error| anyhow!("{error}"))?;
         let ids = inner.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0);
         Ok(Self { inner, pieces: (0..ids).map(|_| OnceLock::new()).collect() })
     }
