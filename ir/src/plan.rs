@@ -21,8 +21,8 @@ pub struct Plan {
     pub arena_bytes: usize,
     /// The width of the logits.
     pub vocabulary: usize,
- /// The most tokens in a sequence, if the model looks positions up in a table.
- pub positions: Option<usize>,
+    /// The most tokens in a sequence, if the model looks positions up in a table.
+    pub positions: Option<usize>,
 }
 
 /// How to make one resident matrix while the checkpoint loads.

@@ -1,7 +1,7 @@
 //! Estimates the time of a tiling, to rank it against the others.
 //!
 //! The constants are fitted to the `tilings` benchmark on an H100. They describe a kernel in a chain of others, so
-//! they are not the hardware's own figures.
+//! they are not the hardware's own figures. Streaming and tiled estimates do not compare with each other.
 
 use ingot_ir::{DType, Target};
 
@@ -19,8 +19,6 @@ const CLUSTER_INTAKE: f64 = 45.0;
 const STREAM_STEP_NS: f64 = 180.0;
 const STREAM_ROUND_NS: f64 = 320.0;
 const STREAM_STATISTIC_NS: f64 = 480.0;
-/// Puts streaming estimates on the scale of tiled ones.
-const STREAM_SCALE: f64 = 0.8;
 
 /// The time to refill a stage, and the least time that a step takes.
 const REFILL_NS: f64 = 2000.0;
@@ -41,7 +39,7 @@ fn overlapped(limits: &[f64]) -> f64 {
 impl Matmul<'_> {
     pub(super) fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         match tiling.engine {
-            Engine::Stream { warps } => STREAM_SCALE * self.stream_ns(tiling, warps, target),
+            Engine::Stream { warps } => self.stream_ns(tiling, warps, target),
             _ => self.tiled_ns(tiling, target),
         }
     }

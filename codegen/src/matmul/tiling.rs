@@ -110,8 +110,10 @@ impl Matmul<'_> {
             tilings.extend(if tiled.is_empty() { self.mma_tilings(target) } else { tiled });
         }
         tilings.retain(|tiling| self.fits(tiling, target));
-        let timed = tilings.into_iter().map(|tiling| (self.estimate_ns(&tiling, target), tiling));
-        timed.sorted_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, tiling)| tiling).collect()
+        // Where streaming is possible at all, it has the shortest path from its inputs to its results.
+        let is_tiled = |tiling: &Tiling| !matches!(tiling.engine, Engine::Stream { .. });
+        tilings.sort_by_cached_key(|tiling| (is_tiled(tiling), self.estimate_ns(tiling, target) as u64));
+        tilings
     }
 
     fn fits(&self, tiling: &Tiling, target: &Target) -> bool {
