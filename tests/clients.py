@@ -124,7 +124,7 @@ class Clients(unittest.TestCase):
         stream = self.client.completions.create(
             model="tiny", prompt="Hi", stream=True, extra_body=no_token_left
         )
-        with self.assertRaisesRegex(openai.APIError, "allowed no token"):
+        with self.assertRaisesRegex(openai.APIError, "allow no token"):
             list(stream)
 
     def test_metrics(self) -> None:

@@ -15,5 +15,5 @@ fi
 for tool in memcheck racecheck synccheck; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 "$ingot" generate tests/fixtures/tiny-qwen3 \
     --max-num-batched-tokens 256 --max-num-seqs 2 --kv-cache-memory-bytes 64M --max-tokens 3 --top-p 0.9 \
-    --prompt "$(seq -s ' ' 90)" "one more" "and a third" | grep SUMMARY
+    --prompt "$(seq -s ' ' 90)" "one more" "and a third"  | grep ^=========
 done

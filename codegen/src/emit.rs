@@ -2,12 +2,13 @@
 //! as kernels/cuda/rows.cuh describes them.
 //!
 //! It works backwards from what is wanted: each op asks its operands for the columns that it needs, down to
-//! loads, row statistics and the anchor's result.
+//! loads, row statistics and the anchor's result. Values stay in f32 until they are stored, which is both
+//! faster and closer to exact than rounding after every op.
 
 use std::collections::HashMap;
 
 use ingot_ir::fused::Pairing;
-use ingot_ir::{DType, Function, Op, Reduce, Rows, Value};
+use ingot_ir::{Function, Op, Reduce, Rows, Value};
 use itertools::Itertools;
 
 use crate::column::Column;
@@ -150,23 +151,23 @@ impl<'a> Emitter<'a> {
                 let row = self.value(node.operands[1], at);
                 let address = self.cache_address(node.operands[0], head, at);
                 self.steps.push(format!("store<{}>({address}, {row});", self.lanes_at(at)));
-                self.define(format!("rounded<{}>({row})", node.ty.dtype))
+                row
             }
             Op::Param | Op::Gather => {
                 let address = self.address(value, at);
                 let packed = self.load(format!("fetch<{}>({address})", self.lanes_at(at)));
                 self.define(format!("widen({packed})"))
             }
-            _ => match (self.compute(value, at), node.ty.dtype) {
-                (exact, DType::F32) => self.define(exact),
-                (exact, dtype) => self.define(format!("rounded<{dtype}>({exact})")),
-            },
+            _ => {
+                let expression = self.compute(value, at);
+                self.define(expression)
+            }
         };
         self.known.insert((value, at.clone()), name.clone());
         name
     }
 
-    /// An expression for the op's result before rounding.
+    /// An expression for the op's result.
     fn compute(&mut self, value: Value, at: &Column) -> String {
         let node = &self.scope.kernel[value];
         match node.op {

@@ -112,8 +112,6 @@ template <int N, class T, int M> INLINE void store(T* to, Vec<M> value) {
   *reinterpret_cast<Packed<T, N>*>(to) = narrow<T, N>(value);
 }
 
-template <class T, int N> INLINE Vec<N> rounded(Vec<N> value) { return widen(narrow<T, N>(value)); }
-
 // The IR's elementwise ops, under the IR's names.
 namespace op {
 
