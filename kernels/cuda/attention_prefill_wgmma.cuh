@@ -39,9 +39,11 @@ template <int KEYS, int HEAD, int STAGES> struct TileRing {
   }
 
   INLINE void await(u32 tile) { full[tile % STAGES].await_phase(tile / STAGES); }
-  INLINE int await_unit(u32 tile) { return await(tile), __shfl_sync(~0u, units[tile % STAGES], 0); }
+  INLINE int await_unit(u32 tile) {
+    return await(tile), __shfl_sync(~0u, lane_id() == 0 ? units[tile % STAGES] : 0, 0);
+  }
   INLINE void release(u32 tile) {
-    if (threadIdx.x % 128 == 0) empty[tile % STAGES].arrive();
+    if (lane_id() == 0) empty[tile % STAGES].arrive();
   }
 };
 
@@ -176,8 +178,8 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
   if (threadIdx.x == 128 * GROUPS) {
     prefetch_map(key_map);
     prefetch_map(value_map);
-    attention.keys.init(GROUPS);
-    attention.values.init(GROUPS);
+    attention.keys.init(4 * GROUPS);
+    attention.values.init(4 * GROUPS);
     fence_async();
   }
   __syncthreads();
