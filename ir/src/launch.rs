@@ -52,6 +52,8 @@ pub struct Launch {
     pub entry: String,
     pub grid: [usize; 2],
     pub threads: usize,
+    /// Of each thread. Known once the cubin is built.
+    pub registers: Option<usize>,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
     /// Blocks in a cluster. One means no clusters.

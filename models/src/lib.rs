@@ -8,4 +8,4 @@ mod weights;
 pub use config::{Activation, CONFIG_FILE, Config, Fields, Rope};
 pub use families::{Attention, Family, Scope};
 pub use json::read_json;
-pub use weights::{ENTRY_FILES, View, Weights, weight_files};
+pub use weights::{ENTRY_FILES, View, Weights, decode, weight_files};

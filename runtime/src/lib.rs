@@ -5,6 +5,7 @@ pub mod bench;
 pub mod cpu;
 pub mod cuda;
 pub mod engine;
+pub mod inspect;
 pub mod request;
 pub mod scheduler;
 pub mod step;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ingot_ir::Bucket;
+use ingot_ir::{Bucket, Phase};
 
 /// The most alternatives that one output can report.
 pub const MAX_TOP_LOGPROBS: usize = 32;
@@ -65,6 +65,14 @@ pub struct Step {
     pub edits: Vec<Edit>,
     /// Bit sets of allowed tokens, each `vocabulary.div_ceil(32)` words long, lowest bit first.
     pub masks: Vec<u32>,
+}
+
+impl Step {
+    /// The narrowest kind of bucket that can run this step.
+    pub fn phase(&self) -> Phase {
+        let tokens = self.tokens.len();
+        if self.chunks.len() == tokens && self.outputs.len() == tokens { Phase::Decode } else { Phase::Mixed }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

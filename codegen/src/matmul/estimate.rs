@@ -37,7 +37,7 @@ fn overlapped(limits: &[f64]) -> f64 {
 }
 
 impl Matmul<'_> {
-    pub(super) fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
+    pub fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         match tiling.engine {
             Engine::Stream { warps } => self.stream_ns(tiling, warps, target),
             _ => self.tiled_ns(tiling, target),

@@ -99,7 +99,7 @@ impl Tiling {
 
 impl Matmul<'_> {
     /// Every tiling that can run on `target`, the most promising first.
-    pub(crate) fn tilings(&self, target: &Target) -> Vec<Tiling> {
+    pub fn tilings(&self, target: &Target) -> Vec<Tiling> {
         let mut tilings = Vec::new();
         if self.rows <= MAX_PROLOGUE_ROWS {
             tilings.extend(self.stream_tilings());

@@ -20,6 +20,7 @@ use ingot_ir::plan::{Part, Recipe, Source};
 use ingot_ir::{Rows, Type};
 
 use checkpoint::Checkpoint;
+pub use elements::decode;
 use elements::encode;
 pub use files::{ENTRY_FILES, weight_files};
 pub use view::View;

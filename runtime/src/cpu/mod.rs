@@ -22,6 +22,7 @@ use self::kernel::{Kernel, Staging};
 use self::memory::Memory;
 use self::program::Frame;
 pub use self::sample::sample;
+use crate::inspect::Inspect;
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
 
 /// A step runs inside [`Executor::finish`], so that launching the next one does not delay its tokens.
@@ -104,5 +105,17 @@ impl Executor for CpuExecutor {
         ensure!(self.unfinished.is_empty(), "a step is unfinished");
         let row = |output| self.memory.floats(self.logits, output, self.capacity.vocabulary).to_vec();
         Ok((0..self.sampled.len()).map(row).collect())
+    }
+}
+
+impl Inspect for CpuExecutor {
+    fn read_arena(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        into.copy_from_slice(self.memory.arena.get(offset..offset + into.len()));
+        Ok(())
+    }
+
+    fn read_cache(&self, cache: usize, offset: usize, into: &mut [u8]) -> Result<()> {
+        into.copy_from_slice(self.memory.caches[cache].pages.get(offset..offset + into.len()));
+        Ok(())
     }
 }

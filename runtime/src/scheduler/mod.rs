@@ -251,7 +251,7 @@ impl Scheduler {
 /// Buckets order by phase and then size, so a decode bucket wins whenever one fits.
 fn smallest_bucket(buckets: &[Bucket], step: &Step) -> usize {
     let (tokens, sequences, outputs) = (step.tokens.len(), step.chunks.len(), step.outputs.len());
-    let is_decode = sequences == tokens && outputs == tokens;
+    let is_decode = step.phase() == Phase::Decode;
     let fits = |bucket: &Bucket| {
         (is_decode || bucket.phase == Phase::Mixed)
             && tokens <= bucket.tokens
