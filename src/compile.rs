@@ -1,16 +1,22 @@
 //! From a model to an artifact, through the compile cache.
 
+use std::collections::BTreeSet;
+use std::fmt::{self, Display, Formatter};
+
 use anyhow::Result;
 use ingot_codegen::Nvrtc;
-use ingot_ir::{DType, Module, Target};
+use ingot_ir::{Bucket, DType, Module, Plan, Target};
 use ingot_models::Config;
-use ingot_runtime::artifact::{Artifact, Cache, FORMAT, Header, Inputs, Miss, Settings, cache_dir, digest};
+use ingot_passes::{Options, Watcher};
+use ingot_runtime::artifact::{
+    Artifact, FORMAT, Header, Inputs, Miss, ModelName, Settings, cache_dir, digest,
+};
 use ingot_runtime::cuda::Gpu;
 use serde::Serialize;
 
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
-use crate::{CompileOptions, settings};
+use crate::{CompileOptions, compile_cache, settings};
 
 /// The version of Ingot, and a hash of its compiler's source.
 pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("INGOT_SOURCE_HASH"));
@@ -21,8 +27,17 @@ struct CompilerInput<'a> {
     config: &'a Config,
     dtype: DType,
     graph: String,
+    /// Those that are switched off.
+    passes: &'a BTreeSet<String>,
     #[serde(flatten)]
-    options: &'a ingot_passes::Options,
+    options: &'a Options,
+}
+
+/// A model and the settings to compile it with.
+pub struct Compilation {
+    pub config: Config,
+    pub settings: Settings,
+    pub model: ModelName,
 }
 
 /// Compiles a model, or takes it from the cache. Needs no GPU, and reads no weights.
@@ -30,53 +45,93 @@ struct CompilerInput<'a> {
 /// `target` defaults to this machine's GPU, or to the CPU if it has none. Given an artifact of any release,
 /// this compiles its model again for its target and with its settings, except where told otherwise.
 pub fn compile(options: &CompileOptions, target: Option<Target>) -> Result<Artifact> {
-    let old = artifact_path(&options.model).map(Header::read).transpose()?;
-    let source = Source::new(options, old.as_ref())?;
-    let config = Config::read_with(source.with_config()?, &options.families)?;
-    let base = match (old, target) {
-        (Some(old), None) => old.settings,
-        (Some(old), Some(target)) => Settings { target: target.to_string(), ..old.settings },
-        (None, Some(target)) => settings::defaults(&config, &target),
-        (None, None) if Gpu::is_present() => settings::defaults(&config, &Gpu::open()?.target()?),
-        (None, None) => settings::defaults(&config, &Target::CPU),
-    };
-    let mut artifact = compile_cached(&config, settings::with_flags(&base, options))?;
-    artifact.header.model = Some(source.model);
-    Ok(artifact)
+    Compilation::new(options, target)?.run()
 }
 
-pub(crate) fn compile_cached(config: &Config, settings: Settings) -> Result<Artifact> {
-    let options = settings::pass_options(&settings)?;
-    let module = config.trace(settings.dtype)?;
-    let inputs = Inputs::of(&CompilerInput {
-        config,
-        dtype: settings.dtype,
-        graph: graph_digest(&module),
-        options: &options,
-    })?;
-    let cache = Cache::new(cache_dir().join("artifacts"));
-    let subject = format!("{} in {} for {}", config.family.architecture, settings.dtype, settings.target);
-    match cache.get(BUILD, &inputs).and_then(unless_nvrtc_changed) {
-        Ok(artifact) => {
-            tracing::info!("compile cache hit: {subject}");
-            Ok(Artifact { header: Header { settings, ..artifact.header }, ..artifact })
-        }
-        Err(miss) => {
-            tracing::info!("compile cache miss ({miss}): {subject}");
-            let header = Header {
-                format: FORMAT,
-                build: BUILD.to_owned(),
-                model: None,
-                settings,
-                inputs,
-                nvrtc: None,
-            };
-            let artifact = build(&module, &options, header)?;
-            if let Err(error) = cache.put(&artifact) {
-                tracing::warn!("the next start will compile again: {error:#}");
+impl Compilation {
+    /// Settles what [`compile()`] would build, so that it can be changed first.
+    pub fn new(options: &CompileOptions, target: Option<Target>) -> Result<Self> {
+        let old = artifact_path(&options.model).map(Header::read).transpose()?;
+        let source = Source::new(options, old.as_ref())?;
+        let config = Config::read_with(source.with_config()?, &options.families)?;
+        let base = match (old, target) {
+            (Some(old), None) => old.settings,
+            (Some(old), Some(target)) => Settings { target: target.to_string(), ..old.settings },
+            (None, Some(target)) => settings::defaults(&config, &target),
+            (None, None) if Gpu::is_present() => settings::defaults(&config, &Gpu::open()?.target()?),
+            (None, None) => settings::defaults(&config, &Target::CPU),
+        };
+        Ok(Self { settings: settings::with_flags(&base, options), config, model: source.model })
+    }
+
+    /// Takes the artifact from the cache, or builds it and leaves it there.
+    pub fn run(&self) -> Result<Artifact> {
+        let (cache, inputs) = (compile_cache()?, self.inputs()?);
+        let mut artifact = match cache.get(BUILD, &inputs).and_then(unless_nvrtc_changed) {
+            Ok(artifact) => {
+                tracing::info!("compile cache hit: {self}");
+                artifact
             }
-            Ok(artifact)
+            Err(miss) => {
+                tracing::info!("compile cache miss ({miss}): {self}");
+                let artifact = self.build(inputs)?;
+                if let Err(error) = cache.put(&artifact) {
+                    tracing::warn!("the next start will compile again: {error:#}");
+                }
+                artifact
+            }
+        };
+        (artifact.header.model, artifact.header.settings) = (Some(self.model.clone()), self.settings.clone());
+        Ok(artifact)
+    }
+
+    pub(crate) fn target(&self) -> Result<Target> {
+        self.settings.target.parse()
+    }
+
+    pub(crate) fn trace(&self) -> Result<Module> {
+        self.config.trace(self.settings.dtype)
+    }
+
+    /// Runs the passes, for the settings' own buckets unless others are given.
+    pub(crate) fn plan(&self, buckets: Option<Vec<Bucket>>, watch: Watcher) -> Result<Plan> {
+        let own = settings::pass_options(&self.settings)?;
+        let options = Options { buckets: buckets.unwrap_or(own.buckets), ..own };
+        ingot_passes::compile_without(&self.trace()?, &options, &settings::passes_off(&self.settings)?, watch)
+    }
+
+    fn inputs(&self) -> Result<Inputs> {
+        Inputs::of(&CompilerInput {
+            options: &settings::pass_options(&self.settings)?,
+            config: &self.config,
+            dtype: self.settings.dtype,
+            graph: graph_digest(&self.trace()?),
+            passes: &self.settings.without,
+        })
+    }
+
+    fn build(&self, inputs: Inputs) -> Result<Artifact> {
+        let (target, settings) = (self.target()?, self.settings.clone());
+        let mut header =
+            Header { format: FORMAT, build: BUILD.into(), model: None, settings, inputs, nvrtc: None };
+        let plan = timed("ran the passes", || self.plan(None, &|_, _| {}))?;
+        if target.sm.is_none() {
+            return Ok(Artifact { header, plan, code: None });
         }
+        let nvrtc = Nvrtc::find(&cache_dir())?;
+        header.nvrtc = Some(nvrtc.version().to_owned());
+        let code = timed("compiled the kernels", || ingot_codegen::compile(&plan, &target, &nvrtc))?;
+        Ok(Artifact { header, plan, code: Some(code) })
+    }
+}
+
+impl Display for Compilation {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(
+            f,
+            "{} in {} for {}",
+            self.config.family.architecture, self.settings.dtype, self.settings.target
+        )
     }
 }
 
@@ -91,18 +146,4 @@ fn unless_nvrtc_changed(entry: Artifact) -> Result<Artifact, Miss> {
         return Err(Miss::Changed(vec!["NVRTC".to_owned()]));
     }
     Ok(entry)
-}
-
-fn build(module: &Module, options: &ingot_passes::Options, header: Header) -> Result<Artifact> {
-    let plan = timed("ran the passes", || ingot_passes::compile(module, options))?;
-    if options.target.sm.is_none() {
-        return Ok(Artifact { header, plan, code: None });
-    }
-    let nvrtc = Nvrtc::find(&cache_dir())?;
-    let code = timed("compiled the kernels", || ingot_codegen::compile(&plan, &options.target, &nvrtc))?;
-    Ok(Artifact {
-        header: Header { nvrtc: Some(nvrtc.version().to_owned()), ..header },
-        plan,
-        code: Some(code),
-    })
 }

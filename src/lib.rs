@@ -3,13 +3,16 @@
 //! [`Llm`] generates text. Beneath it, [`compile()`] builds an artifact, and [`load()`] turns a model or an
 //! artifact into an executor.
 
+mod cache;
 mod compile;
+mod estimate;
 mod llm;
 mod load;
 mod options;
 mod settings;
 mod source;
 mod timing;
+pub mod traffic;
 
 pub use ingot_codegen as codegen;
 pub use ingot_ir as ir;
@@ -18,10 +21,11 @@ pub use ingot_passes as passes;
 pub use ingot_runtime as runtime;
 pub use ingot_server as server;
 
-pub use compile::{BUILD, compile};
+pub use cache::compile_cache;
+pub use compile::{BUILD, Compilation, compile};
 pub use ingot_runtime::artifact::cache_dir;
 pub use ingot_server::{Completion, Conversation, Message, Prompt, SamplingParams, ServiceOptions};
 pub use llm::Llm;
 pub use load::{Loaded, load};
-pub use options::{CompileOptions, Device, LoadFormat, ModelOptions, Precision};
+pub use options::{CompileOptions, Device, LoadFormat, ModelOptions, Precision, parse_size};
 pub use source::download;

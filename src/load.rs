@@ -12,7 +12,7 @@ use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use ingot_runtime::step::{Executor, PoolOptions};
 use serde_json::json;
 
-use crate::compile::{BUILD, compile_cached, graph_digest};
+use crate::compile::{BUILD, Compilation, graph_digest};
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
 use crate::{Device, LoadFormat, ModelOptions, settings};
@@ -49,7 +49,8 @@ pub fn load(options: &ModelOptions) -> Result<Loaded> {
         None => timed("got the compiled model", || {
             let config = untied_if_stored_apart(config, &weights);
             let target = gpu.as_ref().map_or(Ok(Target::CPU), Gpu::target)?;
-            compile_cached(&config, settings::with_flags(&settings::defaults(&config, &target), flags))
+            let settings = settings::with_flags(&settings::defaults(&config, &target), flags);
+            Compilation { config, settings, model: source.model }.run()
         })?,
     };
     weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;

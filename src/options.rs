@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use ingot_ir::DType;
 use ingot_models::Family;
+use ingot_passes::Pass;
 
 const GPU_MEMORY_UTILIZATION: f64 = 0.9;
 
@@ -35,6 +36,9 @@ pub struct CompileOptions {
     /// The batch sizes that get decode kernels and CUDA graphs of their own
     #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',')]
     pub cudagraph_capture_sizes: Vec<usize>,
+    /// Switch a pass off, to find a fault: canonicalise, merge, rewrite, fuse or memory
+    #[arg(long, value_name = "PASS", value_delimiter = ',')]
+    pub without: Vec<Pass>,
     /// Architectures of the caller's own, which come before Ingot's
     #[arg(skip)]
     pub families: Vec<&'static Family>,
@@ -143,7 +147,7 @@ impl Precision {
 }
 
 /// As in vLLM, a small suffix is a power of 1000 and a capital one a power of 1024.
-fn parse_size(text: &str) -> Result<usize> {
+pub fn parse_size(text: &str) -> Result<usize> {
     const UNITS: [(char, f64); 6] =
         [('k', 1e3), ('m', 1e6), ('g', 1e9), ('K', 1024.0), ('M', 1048576.0), ('G', 1073741824.0)];
     let suffixed = UNITS.iter().find_map(|&(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)));

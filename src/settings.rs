@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ingot_ir::{Bucket, DType, Phase, Target};
 use ingot_models::Config;
+use ingot_passes::Pass;
 use ingot_runtime::artifact::Settings;
+use itertools::Itertools;
 
 use crate::CompileOptions;
 
-const MAX_STEP_TOKENS: usize = 1 << 16;
+pub const MAX_STEP_TOKENS: usize = 1 << 16;
 
 /// What `config` compiles with when no flag says otherwise.
 pub fn defaults(config: &Config, target: &Target) -> Settings {
@@ -23,13 +25,14 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
         DType::F32 if target.sm.is_some() => DType::BF16,
         dtype => dtype,
     };
-    let cudagraph_capture_sizes = Vec::new();
     Settings {
         target: target.to_string(),
         dtype,
         max_num_batched_tokens,
         max_num_seqs,
-        cudagraph_capture_sizes,
+        cudagraph_capture_sizes: Vec::new(),
+        mixed_sizes: Vec::new(),
+        without: BTreeSet::new(),
     }
 }
 
@@ -37,16 +40,25 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
 pub fn with_flags(base: &Settings, flags: &CompileOptions) -> Settings {
     let tokens = flags.max_num_batched_tokens;
     let tokens = tokens.unwrap_or(base.max_num_batched_tokens.max(flags.max_num_seqs.unwrap_or(0)));
-    let sizes = match &flags.cudagraph_capture_sizes[..] {
-        [] => &base.cudagraph_capture_sizes,
-        sizes => sizes,
+    let sequences = flags.max_num_seqs.unwrap_or(base.max_num_seqs.min(tokens));
+    let capped =
+        |sizes: &[usize], cap: usize| sizes.iter().map(|&size| size.min(cap)).sorted().dedup().collect();
+    let cudagraph_capture_sizes = match &flags.cudagraph_capture_sizes[..] {
+        [] => capped(&base.cudagraph_capture_sizes, sequences),
+        given => capped(given, usize::MAX),
+    };
+    let without = match &flags.without[..] {
+        [] => base.without.clone(),
+        given => given.iter().map(Pass::to_string).collect(),
     };
     Settings {
         target: base.target.clone(),
         dtype: flags.dtype.dtype().unwrap_or(base.dtype),
         max_num_batched_tokens: tokens,
-        max_num_seqs: flags.max_num_seqs.unwrap_or(base.max_num_seqs.min(tokens)),
-        cudagraph_capture_sizes: BTreeSet::from_iter(sizes).into_iter().copied().collect(),
+        max_num_seqs: sequences,
+        cudagraph_capture_sizes,
+        mixed_sizes: capped(&base.mixed_sizes, tokens),
+        without,
     }
 }
 
@@ -62,10 +74,11 @@ pub fn refuse_conflicts(compiled: &Settings, flags: &CompileOptions) -> Result<(
             _ => Ok(()),
         }
     }
-    let sizes = with_flags(compiled, flags).cudagraph_capture_sizes;
+    let Settings { cudagraph_capture_sizes: sizes, without, .. } = with_flags(compiled, flags);
     agree("dtype", flags.dtype.dtype(), compiled.dtype)?;
     agree("max-num-batched-tokens", flags.max_num_batched_tokens, compiled.max_num_batched_tokens)?;
     agree("max-num-seqs", flags.max_num_seqs, compiled.max_num_seqs)?;
+    agree("without", Some(&without), &compiled.without)?;
     agree("cudagraph-capture-sizes", Some(&sizes), &compiled.cudagraph_capture_sizes)
 }
 
@@ -98,5 +111,15 @@ pub fn pass_options(settings: &Settings) -> Result<ingot_passes::Options> {
         buckets.retain(|bucket| bucket.phase == Phase::Mixed);
         buckets.splice(..0, sizes.iter().copied().map(Bucket::decode));
     }
+    if !settings.mixed_sizes.is_empty() {
+        let smaller = settings.mixed_sizes.iter().copied().filter(|&size| size < tokens);
+        buckets.retain(|bucket| bucket.phase == Phase::Decode);
+        buckets.extend(smaller.chain([tokens]).map(|size| Bucket::mixed(size, sequences)));
+    }
     Ok(ingot_passes::Options { target, buckets, rewrite: true })
+}
+
+pub fn passes_off(settings: &Settings) -> Result<Vec<Pass>> {
+    let pass = |name: &String| name.parse().ok().with_context(|| format!("there is no pass `{name}`"));
+    settings.without.iter().map(pass).collect()
 }

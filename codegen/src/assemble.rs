@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Result, ensure};
 use ingot_ir::launch::{AttentionWork, DeviceCode, Launch, ScheduleCode};
 use ingot_ir::plan::Schedule;
-use ingot_ir::{DType, Function, Op, Plan, Target, Value};
+use ingot_ir::{DType, Function, Plan, Target, Value};
 use itertools::Itertools;
 
 use crate::attention::Attention;
@@ -14,6 +14,7 @@ use crate::matmul::Matmul;
 use crate::matmul::tiling::Tiling;
 use crate::program::Source;
 use crate::sampling::Sampling;
+use crate::tiled::Tiled;
 
 /// Picks one of a matmul's tilings, which come most promising first.
 pub type Chooser<'a> = &'a dyn Fn(&Matmul, &[Tiling]) -> Tiling;
@@ -58,15 +59,12 @@ impl Generator<'_> {
         let (mut kernels, mut attentions) = (BTreeMap::new(), Vec::new());
         for index in schedule.calls.iter().map(|call| call.kernel).unique() {
             let kernel = &self.plan.kernels[index];
-            let sources = match checked_anchor(kernel)? {
-                None => vec![loops::source(kernel, bucket)],
-                Some(anchor) if kernel[anchor].op == Op::Linear => {
-                    let matmul = Matmul::new(kernel, anchor, bucket)?;
-                    let tilings = matmul.tilings(target);
-                    ensure!(!tilings.is_empty(), "no tile of this kernel fits {target}:\n{kernel}");
+            let sources = match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, target)?) {
+                (None, _) => vec![loops::source(kernel, bucket)],
+                (_, Some(Tiled { matmul, tilings, .. })) => {
                     vec![matmul.source(&(self.choose)(&matmul, &tilings), target)]
                 }
-                Some(anchor) => {
+                (Some(anchor), None) => {
                     attentions.push_mut(Attention::new(kernel, anchor, bucket, target)?).sources()
                 }
             };

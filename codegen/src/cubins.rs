@@ -39,7 +39,10 @@ impl<'a> Builder<'a> {
         let compiled: Vec<_> = new.into_par_iter().with_max_len(1).map(compile).collect::<Result<_>>()?;
         self.compiled.extend(compiled);
 
-        let link = |Generated { sources, code }| {
+        let link = |Generated { sources, mut code }| {
+            for launch in code.schedules.iter_mut().flat_map(|it| it.kernels.values_mut()).flatten() {
+                launch.registers = registers(&self.compiled[&sources[launch.cubin]].log);
+            }
             let cubins = sources.iter().map(|source| self.compiled[source].cubin.clone()).collect();
             DeviceCode { cubins, ..code }
         };
@@ -60,4 +63,9 @@ impl<'a> Builder<'a> {
         let options = options.map(String::from);
         self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)
     }
+}
+
+/// Reads ptxas's "Used N registers".
+fn registers(log: &str) -> Option<usize> {
+    log.split_once(" registers")?.0.rsplit(' ').next()?.parse().ok()
 }

@@ -10,6 +10,7 @@ mod matmul;
 pub mod nvrtc;
 mod program;
 mod sampling;
+mod tiled;
 mod wgmma;
 
 pub use assemble::{BEST, Chooser, Generated, generate};
@@ -18,3 +19,4 @@ pub use cubins::{Builder, compile, compile_as};
 pub use matmul::Matmul;
 pub use matmul::tiling::{Engine, Tiling};
 pub use nvrtc::Nvrtc;
+pub use tiled::Tiled;

@@ -7,10 +7,12 @@ mod lower;
 mod memory;
 mod merge;
 mod pipeline;
+mod plain;
 mod rewrite;
 mod rule;
 mod specialise;
 
 pub use buckets::default_buckets;
-pub use pipeline::{Optimised, Options, Pass, compile, compile_noting};
+pub use pipeline::{Optimised, Options, Pass, Watcher, compile, compile_noting, compile_without, lower};
+pub use rewrite::Form;
 pub use rule::{Fired, Rule};

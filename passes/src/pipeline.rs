@@ -1,16 +1,17 @@
 //! Runs passes in order, and verifies the module after each.
 
 use std::fmt::{self, Display, Formatter};
+use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
-use ingot_ir::{Bucket, Module, Plan, Rows, Target};
+use ingot_ir::{Bucket, Module, Op, Plan, Rows, Target};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
 use crate::lower::PlanBuilder;
 use crate::memory::{self, Arena};
-use crate::{Fired, canonicalise, fuse, merge, rewrite, specialise};
+use crate::{Fired, Form, canonicalise, fuse, merge, plain, rewrite, specialise};
 
 /// In the order that [`compile`] runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
@@ -38,41 +39,76 @@ pub struct Options {
 pub struct Optimised {
     pub module: Module,
     pub fired: Fired,
+    /// What [`Pass::Rewrite`] chose from.
+    pub forms: Vec<Form>,
     /// Known after [`Pass::Fuse`].
     pub estimated_ns: Option<f64>,
     arena: Arena,
 }
 
+/// Is shown the module after each pass. Buckets compile in parallel.
+pub type Watcher<'a> = &'a (dyn Fn(Pass, &Optimised) + Sync);
+
 /// Compiles a traced model for every bucket.
 pub fn compile(module: &Module, options: &Options) -> Result<Plan> {
-    compile_noting(module, options, &mut Fired::new())
+    compile_without(module, options, &[], &|_, _| {})
 }
 
 /// As [`compile`], and adds the rules that it applied to `fired`.
 pub fn compile_noting(module: &Module, options: &Options, fired: &mut Fired) -> Result<Plan> {
+    let (sender, rules) = mpsc::channel();
+    let plan =
+        compile_without(module, options, &[], &|_, optimised| _ = sender.send(optimised.fired.clone()));
+    fired.extend(rules.try_iter().flatten());
+    plan
+}
+
+/// As [`compile`], with some passes switched off.
+pub fn compile_without(module: &Module, options: &Options, off: &[Pass], watch: Watcher) -> Result<Plan> {
     ensure!(!options.buckets.is_empty(), "there must be at least one bucket");
+    ensure!(!off.contains(&Pass::Specialise), "`specialise` binds the bucket, so it cannot be switched off");
     let returns_outputs =
         module.main.results.iter().all(|&result| module.main[result].ty.rows == Rows::Outputs);
     ensure!(returns_outputs, "a model must return logits for its output rows only");
 
+    let run = |start: Optimised, passes: &[Pass], bucket: Option<Bucket>| {
+        passes.iter().try_fold(start, |before, &pass| {
+            let is_off = off.contains(&pass) || (pass == Pass::Rewrite && !options.rewrite);
+            let after =
+                if is_off { before.skip(pass) } else { before.run(&[pass], &options.target, bucket)? };
+            watch(pass, &after);
+            anyhow::Ok(after)
+        })
+    };
     let (once, per_bucket) = Pass::VARIANTS.split_at(2);
-    let per_bucket: Vec<Pass> =
-        per_bucket.iter().copied().filter(|&pass| options.rewrite || pass != Pass::Rewrite).collect();
-    let general = Optimised::new(module.clone()).run(once, &options.target, None)?;
-    let specialise = |&bucket: &Bucket| general.clone().run(&per_bucket, &options.target, Some(bucket));
-    let specialised: Vec<Optimised> = options.buckets.par_iter().map(specialise).collect::<Result<_>>()?;
+    let general = run(Optimised::new(module.clone()), once, None)?;
+    let specialised =
+        options.buckets.par_iter().map(|&bucket| run(general.clone(), per_bucket, Some(bucket)));
+    plan_of(specialised.collect::<Result<_>>()?)
+}
 
+/// The plan of a module that is already fused, with exactly its kernels.
+pub fn lower(fused: Module, target: &Target) -> Result<Plan> {
+    let is_in_kernel = |op: &Op| !op.is_external() && !matches!(op, Op::Concat | Op::Call(_) | Op::Result(_));
+    ensure!(
+        !fused.main.nodes().any(|(_, node)| is_in_kernel(&node.op)),
+        "@main must only call kernels: run `specialise` and `fuse` first"
+    );
+    plan_of(vec![Optimised::new(fused).run(&[Pass::Memory], target, None)?])
+}
+
+fn plan_of(buckets: Vec<Optimised>) -> Result<Plan> {
     let mut plan = PlanBuilder::default();
-    for (&bucket, optimised) in options.buckets.iter().zip(specialised) {
-        plan.add(&optimised.module, bucket, &optimised.arena, optimised.estimated_ns.unwrap_or_default())?;
-        fired.extend(optimised.fired);
+    for Optimised { module, arena, estimated_ns, .. } in buckets {
+        let bucket = module.bucket.context("the module has no bucket")?;
+        plan.add(&module, bucket, &arena, estimated_ns.unwrap_or_default())?;
     }
     Ok(plan.finish())
 }
 
 impl Optimised {
     pub fn new(module: Module) -> Self {
-        Self { module, fired: Fired::new(), estimated_ns: None, arena: Arena::default() }
+        Self { module, fired: Fired::new(), forms: Vec::new(), estimated_ns: None, arena: Arena::default() }
     }
 
     /// `bucket` is the one that [`Pass::Specialise`] binds. Later passes read it from the module.
@@ -84,8 +120,17 @@ impl Optimised {
         Ok(self)
     }
 
+    fn skip(mut self, pass: Pass) -> Self {
+        match (pass, self.module.bucket) {
+            (Pass::Fuse, _) => self.module = plain::unfused(&self.module),
+            (Pass::Memory, Some(bucket)) => self.arena = plain::unshared(&self.module.main, bucket),
+            _ => {}
+        }
+        self
+    }
+
     fn run_pass(&mut self, pass: Pass, target: &Target, bucket: Option<Bucket>) -> Result<()> {
-        let Self { module, fired, estimated_ns, arena } = self;
+        let Self { module, fired, forms, estimated_ns, arena } = self;
         let bound = module.bucket.context("the module has no bucket: run `specialise` first");
         *arena = Arena::default();
         match pass {
@@ -99,7 +144,7 @@ impl Optimised {
 
                 *module = specialise::run(module, bucket.context("no bucket was given")?, fired)
             }
-            Pass::Rewrite => *module = rewrite::run(module, bound?, target, fired),
+            Pass::Rewrite => (*module, *forms) = rewrite::run(module, bound?, target, fired),
             Pass::Fuse => {
                 let (fused, ns) = fuse::run(module, bound?, target, fired);
                 (*module, *estimated_ns) = (fused, Some(ns));

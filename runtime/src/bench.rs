@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ingot_ir::plan::PAGE_TOKENS;
-use ingot_ir::{Function, Op, Phase, Plan, Rows, Target};
+use ingot_ir::{Function, Op, Phase, Plan, Rows, Target, Value};
 
 use crate::step::{Capacity, Chunk, Executor, Output, Step, Token};
 
@@ -61,18 +61,56 @@ pub fn limit_ns(plan: &Plan, step: &Step, target: &Target) -> f64 {
 
 /// The longer of the time to read a kernel's weights or caches, and the time for its products.
 pub fn kernel_limit_ns(kernel: &Function, step: &Step, target: &Target) -> f64 {
-    let Some(anchor) = kernel.anchor().map(|anchor| &kernel[anchor]) else { return 0.0 };
-    let read = kernel[anchor.operands[1]].ty;
-    let (bytes, flops) = if let Op::Attention { window, .. } = anchor.op {
+    Work::of_anchor(kernel, step).limit_ns(target)
+}
+
+/// The rows of a step that a kernel runs over.
+pub fn rows(kernel: &Function, step: &Step) -> usize {
+    let is_per_output = kernel.results.iter().any(|&result| kernel[result].ty.rows == Rows::Outputs);
+    if is_per_output { step.outputs.len() } else { step.tokens.len() }
+}
+
+/// What a kernel has to move and to multiply in a step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    pub bytes: usize,
+    pub flops: usize,
+    is_attention: bool,
+}
+
+impl Work {
+    /// Counts each operand and result once.
+    pub fn of(kernel: &Function, step: &Step) -> Self {
+        let is_gathered = |value| kernel.users(value).all(|user| kernel[user].op == Op::Gather);
+        let rows_moved = |value: Value| match kernel[value].ty.rows {
+            Rows::Fixed(all) if !is_gathered(value) => all,
+            Rows::Cached if kernel[value].op == Op::Param => 0,
+            _ => rows(kernel, step),
+        };
+        let operands = kernel.params().chain(kernel.results.iter().copied());
+        let bytes: usize = operands.map(|value| rows_moved(value) * kernel[value].ty.row_bytes()).sum();
+        let anchor = Self::of_anchor(kernel, step);
+        Self { bytes: bytes + if anchor.is_attention { anchor.bytes } else { 0 }, ..anchor }
+    }
+
+    /// Counts only a matmul's weights, or attention's caches.
+    fn of_anchor(kernel: &Function, step: &Step) -> Self {
+        let Some(anchor) = kernel.anchor().map(|anchor| &kernel[anchor]) else { return Self::default() };
+        let (read, cols) = (kernel[anchor.operands[1]].ty, anchor.ty.cols);
+        let Op::Attention { window, .. } = anchor.op else {
+            let flops = 2 * rows(kernel, step) * cols * read.cols;
+            return Self { bytes: cols * read.row_bytes(), flops, is_attention: false };
+        };
         let seen =
             |position: usize| window.map_or(position + 1, |window| (position + 1).min(window.get() as usize));
         let keys: usize = step.chunks.iter().map(|chunk| seen(chunk.position) + chunk.rows.len() - 1).sum();
         let pairs: usize =
             step.chunks.iter().flat_map(|chunk| (chunk.position..).take(chunk.rows.len())).map(seen).sum();
-        (2 * keys * read.row_bytes(), (4 * pairs * anchor.ty.cols) as f64 / ATTENTION_EFFICIENCY)
-    } else {
-        let rows = if anchor.ty.rows == Rows::Outputs { step.outputs.len() } else { step.tokens.len() };
-        (anchor.ty.cols * read.row_bytes(), (2 * rows * anchor.ty.cols * read.cols) as f64)
-    };
-    (bytes as f64 / target.bandwidth).max(flops / target.flops)
+        Self { bytes: 2 * keys * read.row_bytes(), flops: 4 * pairs * cols, is_attention: true }
+    }
+
+    pub fn limit_ns(self, target: &Target) -> f64 {
+        let efficiency = if self.is_attention { ATTENTION_EFFICIENCY } else { 1.0 };
+        (self.bytes as f64 / target.bandwidth).max(self.flops as f64 / efficiency / target.flops)
+    }
 }

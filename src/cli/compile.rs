@@ -1,10 +1,12 @@
 //! `ingot compile`: builds an artifact, with no GPU and no weights.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ingot::CompileOptions;
 use ingot::ir::Target;
+use ingot::traffic::Traffic;
+use ingot::{Compilation, CompileOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,15 +18,31 @@ pub struct Args {
     /// cpu, or a GPU such as sm_90 [default: this machine's GPU, or cpu]
     #[arg(long)]
     target: Option<Target>,
+    /// Fit the buckets to a server's saved /traffic, or to a /metrics page from Ingot or vLLM
+    #[arg(long, value_name = "FILE", conflicts_with = "cudagraph_capture_sizes")]
+    traffic: Option<PathBuf>,
+    /// The most buckets to fit [default: as many as there were]
+    #[arg(long, value_name = "N", requires = "traffic")]
+    max_buckets: Option<usize>,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let artifact = ingot::compile(&args.options, args.target)?;
+    let traffic = args.traffic.as_deref().map(Traffic::read).transpose()?;
+    let mut compilation = Compilation::new(&args.options, args.target)?;
+    let fit = traffic.map(|traffic| compilation.fit_buckets(&traffic, args.max_buckets)).transpose()?;
+    let artifact = compilation.run()?;
     if let Some(path) = &args.output {
         artifact.write(path)?;
     }
+    if let Some(fit) = fit {
+        write!(io::stdout(), "{fit}")?;
+        if args.output.is_none() {
+            tracing::warn!("only an artifact keeps fitted buckets: write one with -o, and serve that");
+        }
+    }
     let (plan, settings) = (&artifact.plan, &artifact.header.settings);
-    println!(
+    writeln!(
+        io::stdout(),
         "{}: {} for {}, {} buckets, {} fused kernels, {:.1} MB of weights, {:.1} MB of activations",
         args.output.map_or(args.options.model, |path| path.display().to_string()),
         settings.dtype,
@@ -33,6 +51,6 @@ pub fn run(args: Args) -> Result<()> {
         plan.kernels.len(),
         plan.weight_bytes() as f64 / 1e6,
         plan.arena_bytes as f64 / 1e6,
-    );
+    )?;
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod batch;
 mod bench;
+mod cache;
 mod chat;
 mod compile;
 mod flags;
@@ -11,8 +12,11 @@ mod opt;
 mod serve;
 mod vllm_flags;
 
+use std::io::{self, Write};
+
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 /// A compiler and server for language models
 #[derive(Parser)]
@@ -30,6 +34,11 @@ enum Command {
     Opt(opt::Args),
     /// Time a model's steps, or kernels on their own
     Bench(bench::Args),
+    /// List or prune the compile cache
+    #[command(subcommand)]
+    Cache(cache::Action),
+    /// Print a shell's completion script
+    Completions { shell: Shell },
 }
 
 pub fn run() -> Result<()> {
@@ -40,5 +49,14 @@ pub fn run() -> Result<()> {
         Command::Compile(args) => compile::run(args),
         Command::Opt(args) => opt::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Cache(action) => cache::run(action),
+        Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // The generator panics if it cannot write, as to a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "ingot", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }

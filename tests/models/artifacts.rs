@@ -3,13 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use ingot::codegen::Nvrtc;
 use ingot::models::read_json;
 use serde_json::{Value, json};
 
-use crate::{FIXTURES, Sandbox, generate};
-
-const HIT: &str = "compile cache hit";
+use crate::{FIXTURES, HIT, Sandbox, generate};
 
 #[test]
 fn generate_gives_the_greedy_text_of_transformers() {
@@ -24,17 +21,6 @@ fn generate_gives_the_greedy_text_of_transformers() {
         .output()
         .unwrap();
     assert_eq!(String::from_utf8(output.stdout).unwrap().trim_end(), greedy["text"]);
-}
-
-#[test]
-fn the_cache_says_what_changed() {
-    let sandbox = Sandbox::with("tiny-llama");
-    sandbox.run("compile model").logs("miss (the cache is empty)");
-    sandbox.generate("model").logs(HIT);
-    sandbox.run("compile model --max-num-seqs 3").logs("miss (buckets changed)");
-    sandbox.run("compile model --dtype float16").logs("miss (dtype, graph changed)");
-    sandbox.configure("model", "rms_norm_eps", json!(0.001));
-    sandbox.run("compile model").logs("miss (config, graph changed)");
 }
 
 #[test]
@@ -108,17 +94,10 @@ fn an_artifact_of_another_format_migrates_from_its_header() {
 fn a_gpu_artifact_is_built_without_a_gpu_and_reused_without_nvrtc() {
     const COMPILE: &str = "compile model --target sm_90 --max-num-batched-tokens 16 --max-num-seqs 1";
     let sandbox = Sandbox::with("tiny-qwen3");
-    // Lends the sandbox the wheel, if this machine needs one.
-    Nvrtc::find(&ingot::cache_dir()).unwrap();
-    fs::create_dir(sandbox.path("cache")).unwrap();
-    let entries = fs::read_dir(ingot::cache_dir()).into_iter().flatten().map(Result::unwrap);
-    let wheels = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("nvrtc-"));
-    let links: Vec<_> =
-        wheels.map(|wheel| (wheel.path(), sandbox.path("cache").join(wheel.file_name()))).collect();
-    links.iter().for_each(|(wheel, link)| std::os::unix::fs::symlink(wheel, link).unwrap());
+    let links = sandbox.lend_nvrtc();
     sandbox.run(COMPILE).logs("compiled the kernels");
 
-    links.iter().for_each(|(_, link)| fs::remove_file(link).unwrap());
+    links.iter().for_each(|link| fs::remove_file(link).unwrap());
     sandbox.run(&format!("{COMPILE} -o gpu.ingot")).logs(HIT);
     fs::remove_dir_all(sandbox.path("cache")).unwrap();
     sandbox.refuses(&generate("gpu.ingot"), "target is sm_90");

@@ -2,16 +2,20 @@
 
 mod artifacts;
 mod bad_input;
+mod cache;
 mod hub;
+mod traffic;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use ingot::codegen::Nvrtc;
 use serde_json::Value;
 use tempfile::TempDir;
 
 const FIXTURES: &str = "tests/fixtures";
+const HIT: &str = "compile cache hit";
 
 /// A working directory with its own caches, which sees no GPU and no Hub.
 struct Sandbox {
@@ -57,6 +61,19 @@ impl Sandbox {
         });
     }
 
+    /// Links to NVRTC's wheel, if this machine needs one, and returns the links.
+    fn lend_nvrtc(&self) -> Vec<PathBuf> {
+        Nvrtc::find(&ingot::cache_dir()).unwrap();
+        fs::create_dir_all(self.path("cache")).unwrap();
+        let link = |wheel: fs::DirEntry| {
+            let link = self.path("cache").join(wheel.file_name());
+            std::os::unix::fs::symlink(wheel.path(), &link).unwrap();
+            link
+        };
+        let entries = fs::read_dir(ingot::cache_dir()).into_iter().flatten().map(Result::unwrap);
+        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("nvrtc-")).map(link).collect()
+    }
+
     fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ingot"));
         command
@@ -98,6 +115,12 @@ impl Sandbox {
 }
 
 impl Outcome {
+    #[track_caller]
+    fn prints(self, expected: &str) -> Self {
+        assert!(self.stdout.contains(expected), "no `{expected}` in:\n{}", self.stdout);
+        self
+    }
+
     #[track_caller]
     fn logs(self, expected: &str) -> Self {
         assert!(self.log.contains(expected), "no `{expected}` in:\n{}", self.log);

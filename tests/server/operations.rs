@@ -80,6 +80,8 @@ fn metrics_count_tokens_cache_hits_and_padding() {
             assert_eq!(server.metric(name, r#"engine="0""#), value, "{name}");
         }
         assert!(server.metric("ingot:padded_tokens_total", "") > 0.0);
+        let prompts = if hits > 0.0 { "mixed,6,1\nmixed,70,1" } else { "mixed,70,2" };
+        assert_eq!(server.get("/traffic"), (200, format!("phase,tokens,steps\ndecode,1,4\n{prompts}\n")));
     }
 }
 

@@ -20,6 +20,7 @@ use crate::wgmma::{self, Form};
 const LOADS_IN_FLIGHT: usize = 8;
 
 /// A fused kernel around a matmul, in one bucket.
+#[derive(Clone)]
 pub struct Matmul<'a> {
     pub kernel: &'a Function,
     input: Value,

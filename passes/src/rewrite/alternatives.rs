@@ -70,6 +70,20 @@ impl<'a> Alternatives<'a> {
         if matches!(term, Term::RowMean(_)) { Rule::SplitMean } else { Rule::DeferRowScale }
     }
 
+    /// Names each rule of a selection, with the value that it replaces.
+    pub fn describe(&self, selection: &Selection) -> Vec<String> {
+        let names = self.function.value_names();
+        let describe = |(class, term): (&Id, &Term)| {
+            let name = &names[self.classes.iter().position(|other| other == class)?];
+            let detail = match *term {
+                Term::RowMean(means) => format!(" into {}", self.egraph[means].data.cols),
+                _ => String::new(),
+            };
+            Some(format!("{} {name}{detail}", Self::rule_behind(term)))
+        };
+        selection.iter().filter_map(describe).collect()
+    }
+
     pub fn extract(&self, selection: &Selection) -> Function {
         let (mut function, mut built) = (Function::default(), HashMap::new());
         let values: Vec<Value> = self

@@ -6,6 +6,8 @@
 mod alternatives;
 mod rules;
 
+use std::collections::BTreeMap;
+
 use egg::Id;
 use ingot_ir::{Bucket, Module, Op, Target};
 use itertools::Itertools;
@@ -20,11 +22,23 @@ const LEAST_GAIN_NS: f64 = 10.0;
 /// Choices further apart than this, in the function's order, are taken not to affect each other.
 const NEIGHBOURS: usize = 3;
 
-pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) -> Module {
+/// One of the equivalent forms of a function that were priced.
+#[derive(Clone, Debug)]
+pub struct Form {
+    /// As the text form names it.
+    pub function: String,
+    /// Each rule that it applies, and where. The original has none.
+    pub rewrites: Vec<String>,
+    /// The estimated time of a step through two of each layer.
+    pub ns: f64,
+    pub is_chosen: bool,
+}
+
+pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) -> (Module, Vec<Form>) {
     let price = |module: &Module| {
         fuse::partition(&shortened(module).inlined().without_dead_code(), bucket, target).ns
     };
-    let mut best = module.clone();
+    let (mut best, mut forms) = (module.clone(), Vec::new());
     for (index, function) in module.functions.iter().chain([&module.main]).enumerate() {
         let alternatives = Alternatives::new(function);
         let with = |selection: &Selection| {
@@ -33,18 +47,27 @@ pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) 
                 alternatives.extract(selection);
             candidate
         };
-        let selection = descend(&alternatives.choices().collect_vec(), |selection| price(&with(selection)));
+        let mut prices = BTreeMap::new();
+        let selection = descend(&alternatives.choices().collect_vec(), |selection| {
+            *prices.entry(selection.clone()).or_insert_with(|| price(&with(selection)))
+        });
+        forms.extend(prices.iter().map(|(candidate, &ns)| Form {
+            function: if index < module.functions.len() { format!("@f{index}") } else { "@main".into() },
+            rewrites: alternatives.describe(candidate),
+            ns,
+            is_chosen: *candidate == selection,
+        }));
         if !selection.is_empty() {
             fired.extend(selection.values().map(Alternatives::rule_behind));
             best = with(&selection);
         }
     }
-    best
+    (best, forms)
 }
 
 /// Starting from the original, takes the best move from each choice in turn. A move is that choice, alone
 /// or with a neighbour, since some pay only together.
-fn descend(choices: &[(Id, &Term)], price: impl Fn(&Selection) -> f64) -> Selection {
+fn descend(choices: &[(Id, &Term)], mut price: impl FnMut(&Selection) -> f64) -> Selection {
     let mut best = Selection::new();
     if choices.is_empty() {
         return best;

@@ -1,6 +1,7 @@
 //! The part of an artifact that every release can read. Fields may be added, with defaults, but never changed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
 
 use anyhow::Result;
 use ingot_ir::DType;
@@ -38,6 +39,12 @@ pub struct Settings {
     pub max_num_seqs: usize,
     /// Empty for the target's own sizes.
     pub cudagraph_capture_sizes: Vec<usize>,
+    /// The tokens of each mixed bucket. Empty for the target's own sizes.
+    #[serde(default)]
+    pub mixed_sizes: Vec<usize>,
+    /// The names of the passes that are switched off.
+    #[serde(default)]
+    pub without: BTreeSet<String>,
 }
 
 /// Named values that the compiler's output depends on.
@@ -60,6 +67,15 @@ impl Inputs {
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let names: BTreeSet<_> = self.0.keys().chain(other.0.keys()).collect();
         names.into_iter().filter(|&name| self.0.get(name) != other.0.get(name)).cloned().collect()
+    }
+}
+
+/// An input that is absent is null.
+impl Index<&str> for Inputs {
+    type Output = Value;
+
+    fn index(&self, name: &str) -> &Value {
+        self.0.get(name).unwrap_or(&Value::Null)
     }
 }
 

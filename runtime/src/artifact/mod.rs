@@ -17,13 +17,16 @@ use anyhow::{Context, Result, ensure};
 use ingot_ir::Plan;
 use ingot_ir::launch::DeviceCode;
 
-pub use cache::{Cache, Miss, cache_dir};
+pub use cache::{Cache, Entry, Miss, cache_dir};
 pub use header::{Header, Inputs, ModelName, Settings, digest};
 
 /// The layout that this release reads and writes.
 pub const FORMAT: u32 = 1;
 
 pub const EXTENSION: &str = "ingot";
+
+/// Starts the name of a file that is still being written.
+const UNFINISHED_PREFIX: &str = ".tmp";
 
 const MAGIC: &[u8] = b"ingot artifact\n";
 
@@ -57,18 +60,8 @@ impl Artifact {
         Ok(Self { header, plan, code })
     }
 
-    /// Replaces `path` in one step, so that no reader ever sees part of a file.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let publish = || {
-            ensure!(path.is_file() || !path.exists(), "it is not a regular file");
-            let folder = path.parent().context("it names no file")?;
-            let mut file =
-                tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            file.write_all(&self.to_bytes()?)?;
-            file.persist(path)?;
-            Ok(())
-        };
-        publish().with_context(|| format!("cannot write {}", path.display()))
+        write_whole(path, &self.to_bytes()?)
     }
 
     fn to_bytes(&self) -> Result<Vec<u8>> {
@@ -91,4 +84,19 @@ impl Header {
         file.read_until(b'\n', &mut line).with_context(cannot_read)?;
         serde_json::from_slice(&line).with_context(|| format!("the header of {name} is truncated or damaged"))
     }
+}
+
+/// Replaces `path` in one step, so that no reader ever sees part of a file.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let publish = || {
+        ensure!(path.is_file() || !path.exists(), "it is not a regular file");
+        let mut file = tempfile::Builder::new()
+            .prefix(UNFINISHED_PREFIX)
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().context("it names no file")?)?;
+        file.write_all(bytes)?;
+        file.persist(path)?;
+        Ok(())
+    };
+    publish().with_context(|| format!("cannot write {}", path.display()))
 }

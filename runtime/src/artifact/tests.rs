@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::thread;
 
 use ingot_ir::DType;
@@ -15,12 +16,18 @@ fn artifact(graph: &str, launch_ns: f32) -> Artifact {
         max_num_batched_tokens: 8,
         max_num_seqs: 2,
         cudagraph_capture_sizes: vec![],
+        mixed_sizes: vec![],
+        without: [].into(),
     };
     let inputs = Inputs::of(&json!({"graph": graph, "target": {"launch_ns": launch_ns}})).unwrap();
     let header =
         Header { format: FORMAT, build: BUILD.to_owned(), model: None, settings, inputs, nvrtc: None };
     // Ten is a newline in the binary part.
     Artifact { header, plan: Plan { vocabulary: 10, ..Plan::default() }, code: None }
+}
+
+fn uncapped(folder: PathBuf) -> Cache {
+    Cache { folder, max_bytes: u64::MAX }
 }
 
 #[test]
@@ -57,7 +64,7 @@ fn the_header_of_any_release_is_readable_and_its_body_is_refused() {
 #[test]
 fn a_miss_names_what_differs_from_the_nearest_entry() {
     let folder = tempdir().unwrap();
-    let cache = Cache::new(folder.path().join("new"));
+    let cache = uncapped(folder.path().join("new"));
     let get = |build, graph, launch_ns| cache.get(build, &artifact(graph, launch_ns).header.inputs);
     let changed = |input: &str| Err(Miss::Changed(vec![input.to_owned()]));
     assert_eq!(get(BUILD, "a", 0.1), Err(Miss::Empty));
@@ -73,7 +80,7 @@ fn a_miss_names_what_differs_from_the_nearest_entry() {
 #[test]
 fn concurrent_writers_leave_one_whole_entry_that_survives_a_move() {
     let (folder, entry) = (tempdir().unwrap(), artifact("a", 1.0));
-    let cache = Cache::new(folder.path().join("before"));
+    let cache = uncapped(folder.path().join("before"));
     thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| {
@@ -85,5 +92,5 @@ fn concurrent_writers_leave_one_whole_entry_that_survives_a_move() {
     let moved = folder.path().join("after");
     fs::rename(folder.path().join("before"), &moved).unwrap();
     assert_eq!(fs::read_dir(&moved).unwrap().count(), 1);
-    assert_eq!(Cache::new(moved).get(BUILD, &entry.header.inputs).as_ref(), Ok(&entry));
+    assert_eq!(uncapped(moved).get(BUILD, &entry.header.inputs).as_ref(), Ok(&entry));
 }

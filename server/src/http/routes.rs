@@ -40,6 +40,7 @@ pub fn router(service: Arc<Service>, options: &HttpOptions) -> Router {
             "/load",
             get(async |State(service): Shared| Json(json!({"server_load": service.metrics.unfinished()}))),
         )
+        .route("/traffic", get(traffic))
         .fallback(async || Error::new(ErrorKind::NotFound, "Not Found"));
     if options.enable_tokenizer_info_endpoint {
         guarded = guarded
@@ -124,6 +125,10 @@ async fn health_generate(State(service): Shared) -> StatusCode {
     let params = SamplingParams { max_tokens: Some(1), ..SamplingParams::default() };
     let generated = async { service.generate(vec![0].into(), params)?.finish().await };
     generated.await.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::OK)
+}
+
+async fn traffic(State(service): Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], service.metrics.traffic())
 }
 
 async fn metrics(State(service): Shared) -> impl IntoResponse {

@@ -1,6 +1,7 @@
 //! Prometheus metrics, under vLLM's names and with its buckets, so that its dashboards and routers work.
 
 mod timeline;
+mod traffic;
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use prometheus::{
 };
 
 pub(crate) use self::timeline::{Outcome, Timeline};
+use self::traffic::Traffic;
 
 const FIRST_TOKEN_SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0,
@@ -56,6 +58,7 @@ pub struct Metrics {
     iteration_tokens: Histogram,
     step_tokens: Histogram,
     padded_tokens: IntCounter,
+    traffic: Traffic,
 }
 
 /// How full the steps have been.
@@ -154,6 +157,7 @@ impl Metrics {
                 "ingot:padded_tokens_total",
                 "Rows of the steps' buckets that held no token.",
             )?,
+            traffic: Traffic::new(capacity),
             registry,
         })
     }
@@ -161,6 +165,11 @@ impl Metrics {
     /// Every metric, in Prometheus's text format.
     pub fn to_text(&self) -> String {
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    /// How many steps there have been of each phase and size, as the CSV that buckets are fitted to.
+    pub fn traffic(&self) -> String {
+        self.traffic.to_csv()
     }
 
     pub fn step_tokens(&self) -> StepTokens {
@@ -205,6 +214,7 @@ impl Observer for Metrics {
         let tokens = batch.step.tokens.len();
         self.iteration_tokens.observe((batch.prompt_tokens + batch.draws) as f64);
         self.step_tokens.observe(tokens as f64);
+        self.traffic.count(&batch.step);
         self.padded_tokens.inc_by((bucket.tokens - tokens) as u64);
     }
 

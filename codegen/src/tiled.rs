@@ -1,0 +1,33 @@
+//! A matmul with the ways to tile it, for those who price or measure kernels without generating them.
+
+use anyhow::{Result, ensure};
+use ingot_ir::{Bucket, Function, Op, Target};
+
+use crate::{Matmul, Tiling};
+
+pub struct Tiled<'a> {
+    pub matmul: Matmul<'a>,
+    /// Never empty. The most promising come first.
+    pub tilings: Vec<Tiling>,
+    pub chosen: Tiling,
+}
+
+impl<'a> Tiled<'a> {
+    /// `None` if the kernel has no matmul.
+    pub fn new(kernel: &'a Function, bucket: Bucket, target: &Target) -> Result<Option<Self>> {
+        let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].op == Op::Linear) else {
+            return Ok(None);
+        };
+        let matmul = Matmul::new(kernel, anchor, bucket)?;
+        let tilings = matmul.tilings(target);
+        ensure!(!tilings.is_empty(), "no tile of this kernel fits {target}:\n{kernel}");
+        Ok(Some(Self { matmul, chosen: tilings[0], tilings }))
+    }
+
+    /// The estimated time of the chosen tiling when only `rows` rows hold a token. Other tiles exit at once.
+    pub fn ns_for_rows(&self, rows: usize, target: &Target) -> f64 {
+        let mut matmul = self.matmul.clone();
+        matmul.rows = rows;
+        matmul.estimate_ns(&self.chosen, target)
+    }
+}
