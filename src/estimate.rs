@@ -1,7 +1,7 @@
 //! Predicts the time of a step that need not fill its bucket.
 
 use anyhow::Result;
-use ingot_codegen::Tiled;
+use ingot_codegen::{Chooser, Tiled};
 use ingot_ir::plan::Schedule;
 use ingot_ir::{Bucket, Function, Plan, Target};
 use ingot_runtime::bench::{self, Work};
@@ -29,12 +29,13 @@ pub struct Estimated<'a> {
 }
 
 impl<'a> Estimator<'a> {
-    pub fn new(plan: &'a Plan, schedule: &Schedule, target: &'a Target) -> Result<Self> {
+    pub fn new(plan: &'a Plan, schedule: &Schedule, target: &'a Target, choose: Chooser) -> Result<Self> {
         let called = || schedule.calls.iter().map(|call| call.kernel);
         let (bucket, calls) = (schedule.bucket, called().counts());
         let estimated = |index: usize| {
             let function = &plan.kernels[index];
-            let tiled = if target.sm.is_some() { Tiled::new(function, bucket, target)? } else { None };
+            let tiled =
+                if target.sm.is_some() { Tiled::new(function, bucket, target, choose)? } else { None };
             Ok(Estimated { index, function, calls: calls[&index], tiled, target })
         };
         Ok(Self { bucket, kernels: called().unique().map(estimated).collect::<Result<_>>()? })
@@ -46,10 +47,10 @@ impl<'a> Estimator<'a> {
 }
 
 impl Estimated<'_> {
-    /// A matmul goes by the model that ranks its tilings, and any other kernel by the hardware's limits.
+    /// A tiled matmul goes by the model that ranks its tilings, and any other kernel by the hardware's limits.
     pub fn call_ns(&self, step: &Step) -> f64 {
         let rows = bench::rows(self.function, step);
-        let tiled_ns = self.tiled.as_ref().map(|tiled| tiled.ns_for_rows(rows, self.target));
+        let tiled_ns = self.tiled.as_ref().and_then(|tiled| tiled.ns_for_rows(rows, self.target));
         tiled_ns
             .unwrap_or_else(|| self.target.launch_ns + Work::of(self.function, step).limit_ns(self.target))
     }

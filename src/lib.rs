@@ -6,13 +6,16 @@
 mod cache;
 mod compile;
 mod estimate;
+pub mod explain;
 mod llm;
 mod load;
+pub mod names;
 mod options;
 mod settings;
 mod source;
 mod timing;
 pub mod traffic;
+pub mod verify;
 
 pub use ingot_codegen as codegen;
 pub use ingot_ir as ir;

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use ingot_ir::Target;
+use ingot_ir::launch::DeviceCode;
+use ingot_ir::{Plan, Target};
 use ingot_models::{Config, Weights};
 use ingot_runtime::artifact::{Artifact, Header, Inputs};
 use ingot_runtime::cpu::CpuExecutor;
 use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot_runtime::inspect::Inspect;
 use ingot_runtime::step::{Executor, PoolOptions};
 use serde_json::json;
 
@@ -25,41 +27,89 @@ pub struct Loaded {
     pub name: String,
 }
 
-/// Loads a model, compiling it on a cache miss, or an artifact, which is never compiled.
-pub fn load(options: &ModelOptions) -> Result<Loaded> {
-    let flags = &options.compile;
-    let given =
-        artifact_path(&flags.model).map(|path| timed("read the artifact", || Artifact::read(path, BUILD)));
-    let given = given.transpose()?;
-    let header = given.as_ref().map(|artifact| &artifact.header);
-    let source = Source::new(flags, header)?;
-
-    // Whatever can be refused from the config alone is refused before any large download.
-    let config = Config::read_with(source.with_config()?, &flags.families)?;
-    let pool = pool_options(options, &config)?;
-    if let Some(header) = header {
-        settings::refuse_conflicts(&header.settings, flags)?;
-        refuse_other_config(header, &config, &source.model.name)?;
-    }
-    let gpu = open_gpu(options.device, header)?;
-    let (folder, weights) = timed("opened the checkpoint", || open_weights(&source, options.load_format))?;
-
-    let artifact = match given {
-        Some(artifact) => artifact,
-        None => timed("got the compiled model", || {
-            let config = untied_if_stored_apart(config, &weights);
-            let target = gpu.as_ref().map_or(Ok(Target::CPU), Gpu::target)?;
-            let settings = settings::with_flags(&settings::defaults(&config, &target), flags);
-            Compilation { config, settings, model: source.model }.run()
-        })?,
-    };
-    weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;
-    let launch = LaunchOptions { graphs: !options.enforce_eager, overlap: !options.no_dependent_launch };
-    let executor = timed("loaded the model", || start_executor(gpu, artifact, weights, pool, launch))?;
-    Ok(Loaded { executor, folder, name: flags.model.clone() })
+/// All that an executor is made from.
+pub(crate) struct Prepared {
+    pub device: Opened,
+    pub artifact: Artifact,
+    pub config: Config,
+    pub weights: Arc<Weights>,
+    pub pool: PoolOptions,
+    pub folder: PathBuf,
 }
 
-fn pool_options(options: &ModelOptions, config: &Config) -> Result<PoolOptions> {
+/// A GPU, or else the CPU.
+pub(crate) struct Opened {
+    pub gpu: Option<Gpu>,
+    launch: LaunchOptions,
+}
+
+/// Loads a model, compiling it on a cache miss, or an artifact, which is never compiled.
+pub fn load(options: &ModelOptions) -> Result<Loaded> {
+    let Prepared { device, artifact, weights, pool, folder, .. } = Prepared::new(options)?;
+    let executor = timed("loaded the model", || device.start(artifact.plan, artifact.code, &weights, pool))?;
+    Ok(Loaded { executor, folder, name: options.compile.model.clone() })
+}
+
+impl Prepared {
+    pub fn new(options: &ModelOptions) -> Result<Self> {
+        let flags = &options.compile;
+        let given = artifact_path(&flags.model)
+            .map(|path| timed("read the artifact", || Artifact::read(path, BUILD)));
+        let given = given.transpose()?;
+        let header = given.as_ref().map(|artifact| &artifact.header);
+        let source = Source::new(flags, header)?;
+
+        // Whatever can be refused from the config alone is refused before any large download.
+        let mut config = Config::read_with(source.with_config()?, &flags.families)?;
+        let pool = pool_options(options, &config)?;
+        if let Some(header) = header {
+            settings::refuse_conflicts(&header.settings, flags)?;
+            refuse_other_config(header, &config, &source.model.name)?;
+        }
+        let device = Opened::new(options, header)?;
+        let (folder, weights) =
+            timed("opened the checkpoint", || open_weights(&source, options.load_format))?;
+
+        let artifact = match given {
+            Some(artifact) => artifact,
+            None => timed("got the compiled model", || {
+                untie_if_stored_apart(&mut config, &weights);
+                let settings = settings::with_flags(&settings::defaults(&config, &device.target()?), flags);
+                Compilation { config: config.clone(), settings, model: source.model }.run()
+            })?,
+        };
+        weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;
+        Ok(Self { device, artifact, config, weights: Arc::new(weights), pool, folder })
+    }
+}
+
+impl Opened {
+    /// The device that the options ask for, and that suits the artifact if there is one.
+    pub fn new(options: &ModelOptions, artifact: Option<&Header>) -> Result<Self> {
+        let launch = LaunchOptions { graphs: !options.enforce_eager, overlap: !options.no_dependent_launch };
+        Ok(Self { gpu: open_gpu(options.device, artifact)?, launch })
+    }
+
+    pub fn target(&self) -> Result<Target> {
+        self.gpu.as_ref().map_or(Ok(Target::CPU), Gpu::target)
+    }
+
+    pub fn start(
+        &self,
+        plan: Plan,
+        code: Option<DeviceCode>,
+        weights: &Arc<Weights>,
+        pool: PoolOptions,
+    ) -> Result<Box<dyn Inspect>> {
+        let Some(gpu) = &self.gpu else {
+            return Ok(Box::new(CpuExecutor::new(plan, weights.clone(), pool)?));
+        };
+        let code = code.context("the artifact has no GPU kernels")?;
+        Ok(Box::new(CudaExecutor::new(gpu.clone(), &plan, &code, weights, pool, self.launch)?))
+    }
+}
+
+pub(crate) fn pool_options(options: &ModelOptions, config: &Config) -> Result<PoolOptions> {
     let &ModelOptions { gpu_memory_utilization, kv_cache_memory_bytes: bytes, .. } = options;
     let context = options.max_model_len.unwrap_or(config.context);
     ensure!(
@@ -130,22 +180,9 @@ fn open_weights(source: &Source, format: LoadFormat) -> Result<(PathBuf, Weights
 }
 
 /// Like transformers, believes the tensors over the config.
-fn untied_if_stored_apart(mut config: Config, weights: &Weights) -> Config {
+fn untie_if_stored_apart(config: &mut Config, weights: &Weights) {
     if config.tie_word_embeddings && weights.has_own_head() {
         tracing::warn!("the config ties the LM head to the embeddings, but they differ; keeping both");
         config.tie_word_embeddings = false;
     }
-    config
-}
-
-fn start_executor(
-    gpu: Option<Gpu>,
-    Artifact { plan, code, .. }: Artifact,
-    weights: Weights,
-    pool: PoolOptions,
-    launch: LaunchOptions,
-) -> Result<Box<dyn Executor>> {
-    let Some(gpu) = gpu else { return Ok(Box::new(CpuExecutor::new(plan, Arc::new(weights), pool)?)) };
-    let code = code.context("the artifact has no GPU kernels")?;
-    Ok(Box::new(CudaExecutor::new(gpu, &plan, &code, &weights, pool, launch)?))
 }

@@ -59,10 +59,10 @@ impl Generator<'_> {
         let (mut kernels, mut attentions) = (BTreeMap::new(), Vec::new());
         for index in schedule.calls.iter().map(|call| call.kernel).unique() {
             let kernel = &self.plan.kernels[index];
-            let sources = match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, target)?) {
+            let sources = match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, target, self.choose)?) {
                 (None, _) => vec![loops::source(kernel, bucket)],
-                (_, Some(Tiled { matmul, tilings, .. })) => {
-                    vec![matmul.source(&(self.choose)(&matmul, &tilings), target)]
+                (_, Some(Tiled { matmul, chosen, .. })) => {
+                    vec![matmul.source(&chosen, target)]
                 }
                 (Some(anchor), None) => {
                     attentions.push_mut(Attention::new(kernel, anchor, bucket, target)?).sources()

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ingot_ir::{Bucket, Function, Op, Target};
 
-use crate::{Matmul, Tiling};
+use crate::{Chooser, Engine, Matmul, Tiling};
 
 pub struct Tiled<'a> {
     pub matmul: Matmul<'a>,
@@ -14,20 +14,27 @@ pub struct Tiled<'a> {
 
 impl<'a> Tiled<'a> {
     /// `None` if the kernel has no matmul.
-    pub fn new(kernel: &'a Function, bucket: Bucket, target: &Target) -> Result<Option<Self>> {
+    pub fn new(
+        kernel: &'a Function,
+        bucket: Bucket,
+        target: &Target,
+        choose: Chooser,
+    ) -> Result<Option<Self>> {
         let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].op == Op::Linear) else {
             return Ok(None);
         };
         let matmul = Matmul::new(kernel, anchor, bucket)?;
         let tilings = matmul.tilings(target);
         ensure!(!tilings.is_empty(), "no tile of this kernel fits {target}:\n{kernel}");
-        Ok(Some(Self { matmul, chosen: tilings[0], tilings }))
+        Ok(Some(Self { chosen: choose(&matmul, &tilings), matmul, tilings }))
     }
 
     /// The estimated time of the chosen tiling when only `rows` rows hold a token. Other tiles exit at once.
-    pub fn ns_for_rows(&self, rows: usize, target: &Target) -> f64 {
+    /// `None` for streaming, whose estimates only rank its tilings.
+    pub fn ns_for_rows(&self, rows: usize, target: &Target) -> Option<f64> {
         let mut matmul = self.matmul.clone();
         matmul.rows = rows;
-        matmul.estimate_ns(&self.chosen, target)
+        (!matches!(self.chosen.engine, Engine::Stream { .. }))
+            .then(|| matmul.estimate_ns(&self.chosen, target))
     }
 }

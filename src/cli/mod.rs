@@ -6,10 +6,12 @@ mod bench;
 mod cache;
 mod chat;
 mod compile;
+mod explain;
 mod flags;
 mod generate;
 mod opt;
 mod serve;
+mod verify;
 mod vllm_flags;
 
 use std::io::{self, Write};
@@ -30,6 +32,10 @@ enum Command {
     Chat(chat::Args),
     /// Build a model's artifact, with no GPU and no weights
     Compile(compile::Args),
+    /// Show what was fused in each bucket and why, and what the model needs of a card
+    Explain(explain::Args),
+    /// Check every bucket against the interpreter, and name the first kernel that differs
+    Verify(verify::Args),
     /// Run compiler passes on IR text
     Opt(opt::Args),
     /// Time a model's steps, or kernels on their own
@@ -47,6 +53,8 @@ pub fn run() -> Result<()> {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Compile(args) => compile::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Verify(args) => verify::run(args),
         Command::Opt(args) => opt::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Cache(action) => cache::run(action),

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ingot::ir::{Bucket, Module, Target};
@@ -27,8 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let read = || fs::read_to_string(&args.file)?.parse::<Module>();
-    let module = read().with_context(|| format!("cannot read {}", args.file.display()))?;
+    let module = read_module(&args.file)?;
     let target = Target { launch_ns: args.launch_ns.map_or(args.target.launch_ns, f64::from), ..args.target };
     let optimised = Optimised::new(module).run(&args.passes, &target, args.bucket)?;
     for rule in &optimised.fired {
@@ -38,4 +37,9 @@ pub fn run(args: Args) -> Result<()> {
         tracing::info!("estimated at {:.1} µs a step", ns / 1e3);
     }
     Ok(write!(io::stdout(), "{optimised}")?)
+}
+
+pub fn read_module(path: &Path) -> Result<Module> {
+    let read = || fs::read_to_string(path)?.parse::<Module>();
+    read().with_context(|| format!("cannot read {}", path.display()))
 }

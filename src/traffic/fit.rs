@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 
 use anyhow::{Context, Result, ensure};
+use ingot_codegen::BEST;
 use ingot_ir::{Bucket, Phase};
 use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
@@ -98,7 +99,7 @@ impl Compilation {
         }
 
         let plan = self.plan(Some(candidates.into_iter().collect()), &|_, _| {})?;
-        let estimators = plan.schedules.par_iter().map(|it| Estimator::new(&plan, it, &target));
+        let estimators = plan.schedules.par_iter().map(|it| Estimator::new(&plan, it, &target, BEST));
         let estimators: Vec<Estimator> = estimators.collect::<Result<_>>()?;
         groups.par_iter_mut().filter(|(_, group)| group.steps > 0.0).try_for_each(|(&smallest, group)| {
             let tokens = ((group.tokens / group.steps).round() as usize).min(smallest.tokens);

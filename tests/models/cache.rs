@@ -39,7 +39,9 @@ fn every_changed_input_misses_and_is_named() {
     sandbox.lend_nvrtc();
     sandbox.run("compile model --max-num-batched-tokens 1");
     sandbox.run("compile model --max-num-batched-tokens 1 --target sm_80").logs("miss (target changed)");
-    for (key, value) in [("rms_norm_eps", json!(0.001)), ("hidden_act", json!("gelu")), ("vocab_size", json!(64))] {
+    for (key, value) in
+        [("rms_norm_eps", json!(0.001)), ("hidden_act", json!("gelu")), ("vocab_size", json!(64))]
+    {
         sandbox.configure("model", key, value);
         sandbox.run("compile model").logs("miss (config, graph changed)");
     }
@@ -62,7 +64,8 @@ fn what_the_compiler_does_not_read_still_hits() {
 fn concurrent_and_killed_compiles_leave_the_cache_sound() {
     const KILLS: u32 = 8;
     let sandbox = Sandbox::with("tiny-llama");
-    let compile = |words: &str| sandbox.command(words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let compile =
+        |words: &str| sandbox.command(words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     let start = Instant::now();
     sandbox.run("compile model -o alone.ingot");
     let (duration, alone) = (start.elapsed(), fs::read(sandbox.path("alone.ingot")).unwrap());
@@ -94,7 +97,9 @@ fn a_killed_writer_leaves_no_entry_and_its_file_is_swept_later() {
 #[test]
 fn the_cap_evicts_the_least_recently_used() {
     let mut sandbox = Sandbox::with("tiny-llama");
-    let compile = |sandbox: &Sandbox, sequences: usize| sandbox.run(&format!("compile model --max-num-seqs {sequences}"));
+    let compile = |sandbox: &Sandbox, sequences: usize| {
+        sandbox.run(&format!("compile model --max-num-seqs {sequences}"))
+    };
     compile(&sandbox, 20);
     let bytes = fs::metadata(&sandbox.cache_files()[0]).unwrap().len();
     sandbox.variables = vec![("INGOT_CACHE_SIZE", (5 * bytes / 2).to_string())];

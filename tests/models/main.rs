@@ -3,8 +3,10 @@
 mod artifacts;
 mod bad_input;
 mod cache;
+mod explain;
 mod hub;
 mod traffic;
+mod verify;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -28,7 +28,10 @@ fn fitted_buckets_are_faster_and_no_more_numerous() {
     let traffic = Traffic::parse(AWKWARD).unwrap();
     let fit = large_model().fit_buckets(&traffic, None).unwrap();
     assert!(fit.after.step_ns < fit.before.step_ns && fit.after.padding < fit.before.padding / 4.0, "{fit}");
-    assert_eq!(fit.after.buckets.len(), fit.before.buckets.len());
+    assert!(
+        (20..=fit.before.buckets.len()).contains(&fit.after.buckets.len()),
+        "spare buckets keep usual sizes"
+    );
 
     let mut model = large_model();
     let few = model.fit_buckets(&traffic, Some(6)).unwrap();
@@ -55,7 +58,9 @@ fn an_artifact_keeps_its_fitted_buckets_through_a_rebuild() {
     sandbox.lend_nvrtc();
     fs::write(sandbox.path("traffic.csv"), "phase,tokens,steps\nmixed,23,5\n").unwrap();
     let flags = "--target sm_80 --max-num-batched-tokens 64 --max-num-seqs 1 --without rewrite";
-    sandbox.run(&format!("compile model {flags} --traffic traffic.csv --max-buckets 3 -o old.ingot")).prints("4.2% padding");
+    sandbox
+        .run(&format!("compile model {flags} --traffic traffic.csv --max-buckets 3 -o old.ingot"))
+        .prints("4.2% padding");
     assert_eq!(Header::read(&sandbox.path("old.ingot")).unwrap().settings.mixed_sizes, [24, 64]);
 
     sandbox.run("compile old.ingot -o new.ingot").logs(HIT);
@@ -66,7 +71,8 @@ fn an_artifact_keeps_its_fitted_buckets_through_a_rebuild() {
 #[test]
 fn bad_traffic_is_refused_with_the_reason() {
     let sandbox = Sandbox::with("tiny-llama");
-    let bin = |bound: &str, count: &str| format!("vllm:iteration_tokens_total_bucket{{le=\"{bound}\"}} {count}\n");
+    let bin =
+        |bound: &str, count: &str| format!("vllm:iteration_tokens_total_bucket{{le=\"{bound}\"}} {count}\n");
     for (text, cause) in [
         (" \n".to_owned(), "it is empty"),
         ("phase,tokens,steps\ndecode,3,0\n".into(), "it counts no steps"),

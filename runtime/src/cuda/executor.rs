@@ -12,11 +12,13 @@ use ingot_kernels::step as device;
 use ingot_models::Weights;
 
 use super::driver::PinnedMemory;
+use super::footprint::{Footprint, STEPS_IN_FLIGHT};
 use super::graphs::Graphs;
 use super::prefixes::{SharedPrefix, shared_prefixes};
-use super::residents::{Residents, STEPS_IN_FLIGHT};
+use super::residents::Residents;
 use super::staging::{self, Layout};
 use super::{Gpu, LaunchOptions};
+use crate::inspect::Inspect;
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
 
 pub struct CudaExecutor {
@@ -58,21 +60,17 @@ impl CudaExecutor {
     ) -> Result<Self> {
         weights.check(&plan.weights)?;
         let layouts = layouts(plan, code);
-        let step_bytes = layouts
-            .iter()
-            .map(|(layout, _)| layout.most_bytes(pool.context, plan.vocabulary))
-            .max()
-            .unwrap_or(0);
+        let sizes = Footprint::new(plan, code, pool.context);
         let buckets = plan.buckets();
         let most_outputs = buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
 
         let stream = gpu.context.new_stream()?;
-        let residents = Arc::new(Residents::new(&gpu, plan, code, weights, pool, step_bytes, &stream)?);
+        let residents = Arc::new(Residents::new(&gpu, plan, &sizes, weights, pool, &stream)?);
         let slot = |buffer| {
             Ok(Slot {
                 buffer,
                 uploaded: gpu.context.new_event(None)?,
-                description: PinnedMemory::new(&gpu.context, step_bytes)?,
+                description: PinnedMemory::new(&gpu.context, sizes.step_buffer)?,
                 reports: PinnedMemory::new(&gpu.context, most_outputs * size_of::<device::Report>())?,
                 alternatives: Vec::new(),
                 done: gpu.context.new_event(None)?,
@@ -124,17 +122,6 @@ impl CudaExecutor {
         let mut began = vec![0u64; self.graphs.launch_count(self.last.0)];
         self.residents.timeline.download(0, bytemuck::cast_slice_mut(&mut began))?;
         Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
-    }
-
-    /// [`Self::launch_times`] summed for each call of the last step's schedule.
-    pub fn call_times(&self, plan: &Plan, code: &DeviceCode) -> Result<Vec<Duration>> {
-        let (schedule, code) = (&plan.schedules[self.last.0], &code.schedules[self.last.0]);
-        let mut times = self.launch_times()?.into_iter().skip(1);
-        Ok(schedule
-            .calls
-            .iter()
-            .map(|call| times.by_ref().take(code.kernels[&call.kernel].len()).sum())
-            .collect())
     }
 
     /// Swaps in other kernels for some of the first plan's schedules, to compare tilings without reloading.
@@ -212,6 +199,27 @@ impl Executor for CudaExecutor {
         let mut logits = vec![0.0; outputs * vocabulary];
         self.residents.arena.download(self.layouts[bucket].1, bytemuck::cast_slice_mut(&mut logits))?;
         Ok(logits.chunks(vocabulary).map(<[f32]>::to_vec).collect())
+    }
+}
+
+impl Inspect for CudaExecutor {
+    fn read_arena(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.residents.arena.download(offset, into)
+    }
+
+    fn read_cache(&self, cache: usize, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.residents.read_cache(cache, offset, into)
+    }
+
+    /// [`Self::launch_times`] summed for each call of the last step's schedule.
+    fn call_times(&self, plan: &Plan, code: &DeviceCode) -> Result<Vec<Duration>> {
+        let (schedule, code) = (&plan.schedules[self.last.0], &code.schedules[self.last.0]);
+        let mut times = self.launch_times()?.into_iter().skip(1);
+        Ok(schedule
+            .calls
+            .iter()
+            .map(|call| times.by_ref().take(code.kernels[&call.kernel].len()).sum())
+            .collect())
     }
 }
 

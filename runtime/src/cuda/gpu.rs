@@ -39,6 +39,12 @@ impl Gpu {
         Ok(Self { context, memory_bytes })
     }
 
+    /// This machine's GPU, if it has one of this kind.
+    pub fn of_target(target: &Target) -> Result<Option<Self>> {
+        let gpu = (target.sm.is_some() && Self::is_present()).then(Self::open).transpose()?;
+        Ok(gpu.filter(|gpu| gpu.target().is_ok_and(|own| own.sm == target.sm)))
+    }
+
     pub fn target(&self) -> Result<Target> {
         let (major, minor) = self.context.compute_capability()?;
         let name = self.name()?;

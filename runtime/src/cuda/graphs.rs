@@ -11,7 +11,8 @@ use ingot_kernels::step as device;
 use itertools::Itertools;
 
 use super::driver::{self, Graph, Module};
-use super::residents::{Residents, STEPS_IN_FLIGHT};
+use super::footprint::STEPS_IN_FLIGHT;
+use super::residents::Residents;
 use super::staging::Layout;
 
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,7 @@
 
 mod driver;
 mod executor;
+mod footprint;
 mod gpu;
 mod graphs;
 mod items;
@@ -11,5 +12,6 @@ mod staging;
 mod upload;
 
 pub use executor::CudaExecutor;
+pub use footprint::Footprint;
 pub use gpu::Gpu;
 pub use graphs::LaunchOptions;

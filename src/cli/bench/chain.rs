@@ -11,6 +11,7 @@ use ingot::models::Weights;
 use ingot::passes::{self, Options};
 use ingot::runtime::bench;
 use ingot::runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot::runtime::inspect::Inspect;
 use ingot::runtime::step::{Executor, PoolOptions};
 
 const VOCABULARY: usize = 256;

@@ -1,0 +1,223 @@
+//! Checks a compiled model against the interpreter, on the executor that would serve it.
+//!
+//! Each bucket gets two checks. A full step runs a few calls at a time, and each distinct kernel's results are
+//! compared with what the interpreter makes of the operands that it really had. That finds a wrong kernel. Then a
+//! short prompt runs through the whole bucket, and its logits are compared with the traced model's. That finds a
+//! wrong pass.
+
+mod kernel;
+mod reference;
+mod reproducer;
+mod script;
+mod segments;
+mod subject;
+
+use std::fmt::{self, Display, Formatter};
+
+use anyhow::Result;
+use ingot_ir::launch::DeviceCode;
+use ingot_ir::{Bucket, Module, Plan};
+use ingot_runtime::inspect::Inspect;
+use ingot_runtime::step::{PoolOptions, Step};
+
+use self::kernel::Snapshot;
+pub use self::reference::Deviation;
+use self::reference::{Expected, Reference};
+use self::script::Script;
+use self::segments::{Segment, Segmented};
+pub use self::subject::Subject;
+use crate::names;
+use crate::timing::timed;
+
+#[derive(clap::Args, Clone, Copy, Debug, Default)]
+pub struct VerifyOptions {
+    /// Check each layer's call of a kernel, and not only the first
+    #[arg(long)]
+    pub every_call: bool,
+    /// Leave out the check of the logits, for which the interpreter reads every weight
+    #[arg(long)]
+    pub kernels_only: bool,
+    /// How many tokens are already cached in the steps that are checked [default: 600 on a GPU, 70 on the CPU]
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// Those that passed.
+    pub buckets: Vec<Passed>,
+    /// Checking stops at the first.
+    pub fault: Option<Fault>,
+}
+
+#[derive(Debug)]
+pub struct Passed {
+    pub bucket: Bucket,
+    /// How many calls were checked. A kernel that another bucket shares is checked only there.
+    pub calls: usize,
+    /// The one nearest to its bound.
+    pub kernels: Option<Deviation>,
+    pub logits: Option<Deviation>,
+}
+
+#[derive(Debug)]
+pub struct Fault {
+    pub bucket: Bucket,
+    pub deviation: Deviation,
+    /// `None` if the kernels agree, but the logits do not.
+    pub kernel: Option<WrongKernel>,
+}
+
+#[derive(Debug)]
+pub struct WrongKernel {
+    /// Its place among the bucket's calls.
+    pub call: usize,
+    /// Its ops, and the weights that it reads.
+    pub name: String,
+    /// The value that differs, as the kernel's text names it.
+    pub value: String,
+    /// If not, an earlier call that was not checked is to blame.
+    pub has_finite_operands: bool,
+    /// The kernel between random operands, which [`Subject::from_module`] takes.
+    pub reproducer: Module,
+}
+
+impl Subject {
+    pub fn verify(&self, options: VerifyOptions) -> Result<Report> {
+        self.verify_on(options, |plan, code, pool| self.device.start(plan, code, &self.weights, pool))
+    }
+
+    /// As [`Self::verify`], with the executor that `start` makes of a plan.
+    pub fn verify_on(
+        &self,
+        options: VerifyOptions,
+        start: impl FnOnce(Plan, Option<DeviceCode>, PoolOptions) -> Result<Box<dyn Inspect>>,
+    ) -> Result<Report> {
+        let script = Script::new(self, options.context);
+        let Segmented { plan, code, buckets } =
+            Segmented::new(self, script.filling_bucket, options.every_call);
+        let executor = timed("loaded the model", || start(plan, code, script.pool()))?;
+        let mut checker = Checker { subject: self, script: &script, executor };
+        let mut report = Report::default();
+
+        // The later steps read what these write, so a kernel that spoils the cache is caught here.
+        for (index, step) in script.history().iter().enumerate() {
+            if index > 0 {
+                checker.run(step)?;
+            } else if let Err(fault) = checker.kernels(step, &buckets[step.bucket])? {
+                return Ok(Report { fault: Some(fault), ..report });
+            }
+        }
+        for (index, segments) in buckets.iter().enumerate() {
+            let bucket = self.plan.schedules[index].bucket;
+            let check = || checker.kernels(&script.full_step(index), segments);
+            match timed(&format!("checked the kernels of {}", names::bucket(bucket)), check)? {
+                Ok(deviations) => report.buckets.push(Passed::new(bucket, deviations)),
+                Err(fault) => return Ok(Report { fault: Some(fault), ..report }),
+            }
+        }
+        if let Some(traced) = self.traced.as_ref().filter(|_| !options.kernels_only) {
+            let expected = timed("interpreted the model", || checker.interpret(traced))?;
+            report.fault = timed("checked the logits", || checker.logits(&expected, &mut report.buckets))?;
+        }
+        Ok(report)
+    }
+}
+
+struct Checker<'a> {
+    subject: &'a Subject,
+    script: &'a Script<'a>,
+    executor: Box<dyn Inspect>,
+}
+
+impl Checker<'_> {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.executor.launch(step)?;
+        self.executor.finish().map(drop)
+    }
+
+    /// Runs a step segment by segment, and returns how far off each checked call is.
+    fn kernels(&mut self, step: &Step, segments: &[Segment]) -> Result<Result<Vec<Deviation>, Fault>> {
+        let Subject { plan, weights, .. } = self.subject;
+        let (schedule, mut deviations) = (&plan.schedules[step.bucket], Vec::new());
+        for segment in segments {
+            self.run(&Step { bucket: segment.schedule, ..step.clone() })?;
+            let Some(index) = segment.checked_call else { continue };
+            let call = &schedule.calls[index];
+            let finding = Snapshot::new(plan, call, step, self.executor.as_ref()).compare(weights)?;
+            if !finding.deviation.is_allowed() {
+                let (kernel, bucket) = (&plan.kernels[call.kernel], schedule.bucket);
+                let modules = names::abbreviated(&names::modules(plan, call)).join(", ");
+                let of = if modules.is_empty() { "" } else { " of " };
+                let wrong = WrongKernel {
+                    call: index,
+                    name: format!("`{}`{of}{modules}", names::ops(kernel).join(" ")),
+                    value: kernel.value_names().swap_remove(finding.value.index()),
+                    has_finite_operands: finding.has_finite_operands,
+                    reproducer: reproducer::module(plan, bucket, call),
+                };
+                return Ok(Err(Fault { bucket, deviation: finding.deviation, kernel: Some(wrong) }));
+            }
+            deviations.push(finding.deviation);
+        }
+        Ok(Ok(deviations))
+    }
+
+    /// The logits of each token of the probe.
+    fn interpret(&self, traced: &Module) -> Result<Expected> {
+        let (main, tokens) = (traced.inlined(), self.script.probe_tokens());
+        let reference = Reference::new(&main, &self.subject.weights, &tokens);
+        Ok(reference.evaluate(&main.results)?.remove(0))
+    }
+
+    /// Leaves in `buckets` only those that pass.
+    fn logits(&mut self, expected: &Expected, buckets: &mut Vec<Passed>) -> Result<Option<Fault>> {
+        for index in 0..buckets.len() {
+            let mut logits = Vec::new();
+            for step in self.script.probe(index) {
+                self.run(&step)?;
+                logits.extend(self.executor.logits()?);
+            }
+            let deviation = expected.deviation(&logits);
+            if !deviation.is_allowed() {
+                let bucket = buckets[index].bucket;
+                buckets.truncate(index);
+                return Ok(Some(Fault { bucket, deviation, kernel: None }));
+            }
+            buckets[index].logits = Some(deviation);
+        }
+        Ok(None)
+    }
+}
+
+impl Passed {
+    fn new(bucket: Bucket, kernels: Vec<Deviation>) -> Self {
+        Self {
+            bucket,
+            calls: kernels.len(),
+            kernels: kernels.into_iter().max_by(Deviation::severity),
+            logits: None,
+        }
+    }
+}
+
+impl Display for Fault {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let (bucket, deviation) = (names::bucket(self.bucket), self.deviation);
+        let Some(WrongKernel { call, name, value, has_finite_operands, .. }) = &self.kernel else {
+            return write!(
+                f,
+                "the logits of {bucket} differ from the interpreter's by {deviation}, although each kernel agrees; \
+                 switch the passes off in turn with --without, or try --no-dependent-launch or --every-call"
+            );
+        };
+        write!(f, "call {call} of {bucket}, {name}, ")?;
+        match (has_finite_operands, deviation.error.is_finite()) {
+            (false, _) => {
+                write!(f, "is given a NaN or an infinity; --every-call finds where that comes from")
+            }
+            (true, false) => write!(f, "makes a NaN or an infinity in {value}"),
+            (true, true) => write!(f, "differs from the interpreter in {value} by {deviation}"),
+        }
+    }
+}

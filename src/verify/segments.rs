@@ -1,0 +1,69 @@
+//! Cuts each schedule after every call that is to be checked.
+//!
+//! The arena keeps its contents between steps. So running a step's segments in turn, each as a schedule of its
+//! own, runs the step, and leaves each checked call's operands and results there to be read.
+
+use ingot_ir::Plan;
+use ingot_ir::launch::DeviceCode;
+use ingot_ir::plan::Schedule;
+
+use super::Subject;
+
+pub struct Segment {
+    /// In [`Segmented::plan`].
+    pub schedule: usize,
+    /// The place of its last call in the whole schedule, if that is to be checked.
+    pub checked_call: Option<usize>,
+}
+
+pub struct Segmented {
+    /// The subject's schedules, and then their segments.
+    pub plan: Plan,
+    pub code: Option<DeviceCode>,
+    /// The segments of each of the subject's schedules. One with no kernel of its own has none.
+    pub buckets: Vec<Vec<Segment>>,
+}
+
+impl Segmented {
+    /// A kernel that several schedules share is checked in `first`, or else in the earliest.
+    pub fn new(subject: &Subject, first: usize, every_call: bool) -> Self {
+        let count = subject.plan.schedules.len();
+        let buckets = (0..count).map(|_| Vec::new()).collect();
+        let mut segmented = Self { plan: subject.plan.clone(), code: subject.code.clone(), buckets };
+        // A step whose sequences share a prefix would move to another schedule.
+        for code in segmented.code.iter_mut().flat_map(|code| &mut code.schedules) {
+            code.attention.least_shared_tokens = None;
+        }
+
+        let mut seen = Vec::new();
+        for index in [first].into_iter().chain((0..count).filter(|&index| index != first)) {
+            let calls = &subject.plan.schedules[index].calls;
+            let is_checked = |&call: &usize| {
+                let kernel = calls[call].kernel;
+                let built =
+                    (kernel, subject.code.as_ref().map(|code| &code.schedules[index].kernels[&kernel]));
+                let is_new = !seen.contains(&built);
+                seen.extend(is_new.then_some(built));
+                is_new || every_call
+            };
+            let checked: Vec<usize> = (0..calls.len()).filter(is_checked).collect();
+            segmented.cut(index, &checked);
+        }
+        segmented
+    }
+
+    fn cut(&mut self, index: usize, checked: &[usize]) {
+        let whole = self.plan.schedules[index].clone();
+        let rest = checked.last().filter(|&last| last + 1 < whole.calls.len()).map(|_| None);
+        let mut start = 0;
+        for checked_call in checked.iter().copied().map(Some).chain(rest) {
+            let end = checked_call.map_or(whole.calls.len(), |call| call + 1);
+            self.buckets[index].push(Segment { schedule: self.plan.schedules.len(), checked_call });
+            self.plan.schedules.push(Schedule { calls: whole.calls[start..end].to_vec(), ..whole });
+            if let Some(code) = &mut self.code {
+                code.schedules.push(code.schedules[index].clone());
+            }
+            start = end;
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! `ingot verify`, on sound models and on planted faults.
+
+use std::fs;
+use std::path::Path;
+
+use ingot::ir::{Function, Plan};
+use ingot::runtime::artifact::Artifact;
+use ingot::runtime::cpu::CpuExecutor;
+use ingot::verify::{Fault, Subject, VerifyOptions};
+use ingot::{BUILD, Device, ModelOptions};
+use serde_json::json;
+
+use crate::{FIXTURES, Sandbox};
+
+const AGREES: &str = "Every bucket agrees";
+
+fn on_cpu(fixture: &str) -> ModelOptions {
+    ModelOptions {
+        device: Device::Cpu,
+        ..ModelOptions::new(Path::new(FIXTURES).join(fixture).to_str().unwrap())
+    }
+}
+
+/// Changes the text of every kernel that has `right` in it.
+fn plant(plan: &mut Plan, [right, wrong]: [&str; 2]) {
+    let planted = |kernel: &Function| kernel.to_string().replace(right, wrong).parse().unwrap();
+    plan.kernels = plan.kernels.iter().map(planted).collect();
+}
+
+/// What `verify` finds when the executor runs other kernels than the plan says.
+fn fault_with(subject: &Subject, change: [&str; 2]) -> Option<Fault> {
+    let report = subject.verify_on(VerifyOptions::default(), |mut plan, _, pool| {
+        plant(&mut plan, change);
+        Ok(Box::new(CpuExecutor::new(plan, subject.weights.clone(), pool)?))
+    });
+    report.unwrap().fault
+}
+
+#[test]
+fn a_planted_kernel_is_named_and_its_reproducer_shows_the_same_fault() {
+    let options = on_cpu("tiny-llama");
+    let model = Subject::from_model(&options).unwrap();
+    for (change, name) in [
+        (["sigmoid", "tanh"], "model.layers.0.mlp.{gate_proj,up_proj}"),
+        (["scale=0.125", "scale=0.125 window=64"], "`attention`"),
+        (["slice start=384", "slice start=256"], "model.layers.0.self_attn.{q_proj,k_proj,v_proj}"),
+    ] {
+        let fault = fault_with(&model, change).expect(name);
+        assert!(fault.to_string().contains(name), "{fault}");
+
+        let text = fault.kernel.unwrap().reproducer.to_string();
+        let reproducer = Subject::from_module(text.parse().unwrap(), &options).unwrap();
+        assert!(reproducer.verify(VerifyOptions::default()).unwrap().fault.is_none(), "{text}");
+        assert!(fault_with(&reproducer, change).is_some(), "{text}");
+    }
+}
+
+#[test]
+fn a_wrong_plan_shows_in_the_logits() {
+    let sandbox = Sandbox::with("tiny-llama");
+    sandbox.run("compile model -o model.ingot");
+    sandbox.run("verify model.ingot").prints(AGREES);
+    let mut artifact = Artifact::read(&sandbox.path("model.ingot"), BUILD).unwrap();
+    plant(&mut artifact.plan, ["sigmoid", "tanh"]);
+    artifact.write(&sandbox.path("model.ingot")).unwrap();
+    sandbox.refuses("verify model.ingot", "the logits of decode:128 differ");
+    sandbox.run("verify model.ingot --kernels-only").prints(AGREES);
+}
+
+#[test]
+fn a_bad_weight_is_traced_to_its_layer_and_the_kernel_is_written_out() {
+    let sandbox = Sandbox::with("tiny-qwen3");
+    sandbox.edit("model/model.safetensors", |bytes| {
+        let length = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let header: serde_json::Value = serde_json::from_slice(&bytes[8..8 + length]).unwrap();
+        let start = header["model.layers.1.self_attn.o_proj.weight"]["data_offsets"][0].as_u64().unwrap();
+        bytes[8 + length + start as usize..][..2].fill(0xff);
+    });
+    sandbox.refuses("verify model", "is given a NaN or an infinity; --every-call");
+    sandbox.refuses("verify model --every-call", "of model.layers.1.self_attn.o_proj");
+    assert!(fs::metadata(sandbox.path("wrong-kernel.ir")).unwrap().len() < 4096);
+    sandbox.run("verify wrong-kernel.ir").prints(AGREES);
+}
+
+#[test]
+fn every_family_agrees() {
+    for family in ["gemma3", "gpt2", "llama-biased", "mistral", "opt-post-norm", "phi3", "qwen2", "qwen3"] {
+        let subject = Subject::from_model(&on_cpu(&format!("tiny-{family}"))).unwrap();
+        let report = subject.verify(VerifyOptions::default()).unwrap();
+        assert!(report.fault.is_none(), "{family}: {report:?}");
+        assert!(report.buckets.iter().all(|bucket| bucket.calls > 0 && bucket.logits.is_some()));
+    }
+}
+
+#[test]
+fn each_pass_can_be_switched_off_and_any_limits_work() {
+    let sandbox = Sandbox::with("tiny-qwen3");
+    let usual = sandbox.run("explain model").stdout;
+    for pass in ["canonicalise", "merge", "rewrite", "fuse", "memory"] {
+        sandbox.run(&format!("verify model --without {pass}")).prints(AGREES);
+        assert_ne!(sandbox.run(&format!("explain model --without {pass}")).stdout, usual, "{pass}");
+    }
+    for flags in ["--max-num-batched-tokens 1", "--max-num-seqs 2 --context 0", "--max-model-len 1"] {
+        sandbox.run(&format!("verify model {flags}")).prints(AGREES);
+    }
+    sandbox.configure("model", "vocab_size", json!(7));
+    sandbox.run("verify model --load-format dummy --dtype float32").prints(AGREES);
+    sandbox.refuses("verify model --without specialise", "cannot be switched off");
+    fs::write(
+        sandbox.path("a.ir"),
+        "fn @main(%x: f32[tokens,8]) {\n%y = neg %x : f32[tokens,8]\nreturn %y\n}",
+    )
+    .unwrap();
+    sandbox.refuses("verify a.ir", "must only call kernels");
+}
