@@ -1,6 +1,6 @@
 //! What a block's warps share: memory and barriers.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use crate::POISON;
 
@@ -18,7 +18,16 @@ pub struct Block {
     pub barriers: [Barrier; NAMED_BARRIERS + 8],
     /// How often each warp has arrived at the cluster's barrier. One that has ended is never waited for.
     pub cluster_arrivals: Vec<u32>,
+    pub products: Vec<Product>,
     mbarriers: Vec<Mbarrier>,
+}
+
+/// A `wgmma` that has not been waited for, and may still be reading.
+pub struct Product {
+    pub warpgroup: usize,
+    pub group: u32,
+    /// Where its right factor starts.
+    pub address: u64,
 }
 
 #[derive(Default)]
@@ -57,10 +66,10 @@ impl Block {
     #[inline(always)]
     pub fn bytes(&mut self, address: u64, count: usize) -> Result<&mut [u8]> {
         let (offset, size) = (address as i64 - FIRST_SHARED_ADDRESS as i64, self.shared.len());
-        let bytes = self.shared.get_mut(offset as usize..(offset as usize).wrapping_add(count));
-        bytes.with_context(|| {
-            format!("{count} bytes at offset {offset} are out of bounds of {size} shared bytes")
-        })
+        match self.shared.get_mut(offset as usize..(offset as usize).wrapping_add(count)) {
+            Some(bytes) => Ok(bytes),
+            None => Err(out_of_bounds(offset, count, size)),
+        }
     }
 
     pub fn init_mbarrier(&mut self, address: u64, expected: u32) -> Result<()> {
@@ -86,6 +95,11 @@ impl Block {
 
     /// A copy spoils its target at once and lands only when it is waited for, as the worst timing would have it.
     pub fn start_bulk_copy(&mut self, to: u64, image: Vec<u8>, barrier: u64) -> Result<()> {
+        let is_overwritten = |product: &Product| (to..to + image.len() as u64).contains(&product.address);
+        ensure!(
+            !self.products.iter().any(is_overwritten),
+            "it overwrites a factor of a wgmma that is still running"
+        );
         self.bytes(to, image.len())?.fill(POISON);
         self.mbarrier(barrier)?.copies.push((to, image));
         Ok(())
@@ -105,6 +119,11 @@ impl Block {
             self.bytes(to, image.len())?.copy_from_slice(&image);
         }
     }
+}
+
+#[cold]
+fn out_of_bounds(offset: i64, count: usize, size: usize) -> Error {
+    anyhow!("{count} bytes at offset {offset} are out of bounds of {size} shared bytes")
 }
 
 impl Mbarrier {

@@ -21,6 +21,8 @@ mod ptx;
 mod registers;
 mod scanner;
 mod tensor_map;
+#[cfg(test)]
+mod tests;
 mod warp;
 
 /// Fills whatever has not been written. All ones is a NaN in every float type.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::block::Block;
 use crate::global::Global;
-use crate::registers::{LANES, Lanes, Register, Registers, Value, lanes_of};
+use crate::registers::{LANES, Lanes, Register, Registers, Value, lanes_of, tabulate};
 
 /// Where each state space begins among generic addresses. Global memory begins at zero.
 pub const SHARED_WINDOW: u64 = 1 << 60;
@@ -40,6 +40,9 @@ pub struct WarpState {
     pub copies: Vec<AsyncCopy>,
     /// How many groups of copies each lane has committed.
     pub commits: Lanes<u32>,
+    /// How many groups of `wgmma` it has committed.
+    pub product_commits: u32,
+    pub has_yielded: bool,
 }
 
 /// One lane's `cp.async` that has yet to land.
@@ -97,6 +100,11 @@ impl Machine<'_> {
         Ok(())
     }
 
+    pub fn ensure_whole_warp(&self) -> Result<()> {
+        ensure!(self.active == u32::MAX, "every lane must take part, but only {:#x} do", self.active);
+        Ok(())
+    }
+
     pub fn block(&mut self) -> &mut Block {
         &mut self.blocks[self.rank]
     }
@@ -120,11 +128,44 @@ impl Machine<'_> {
     pub fn access(&mut self, address: u64, count: usize) -> Result<&mut [u8]> {
         let offset = address & WITHIN_WINDOW;
         ensure!(offset & (count as u64 - 1) == 0, "address {offset:#x} is misaligned for {count} bytes");
+        self.bytes(address, count)
+    }
+
+    #[inline(always)]
+    pub fn bytes(&mut self, address: u64, count: usize) -> Result<&mut [u8]> {
         match address & !WITHIN_WINDOW {
             SHARED_WINDOW => self.owner(address).and_then(|(block, address)| block.bytes(address, count)),
             LOCAL_WINDOW | PARAMETER_WINDOW => self.private(address, count),
             _ => self.global.bytes(address, count),
         }
+    }
+
+    /// Visits each active lane's memory. Most often one check covers the span of them all.
+    #[inline(always)]
+    pub fn access_all(
+        &mut self,
+        addresses: &Lanes<u64>,
+        count: usize,
+        mut visit: impl FnMut(usize, &mut [u8]),
+    ) -> Result<()> {
+        let (active, first) = (self.active, addresses[self.current_lane()]);
+        let offsets: Lanes<i64> =
+            tabulate(
+                |lane| if active >> lane & 1 == 1 { addresses[lane].wrapping_sub(first) as i64 } else { 0 },
+            );
+        let (least, most, bits) = offsets.iter().fold((0, 0, first), |(least, most, bits), &offset| {
+            (offset.min(least), offset.max(most), bits | offset as u64)
+        });
+        if bits.is_multiple_of(count as u64)
+            && !is_local(first)
+            && most.abs_diff(least) < 1 << 32
+            && let Ok(span) = self.bytes(first.wrapping_add_signed(least), (most - least) as usize + count)
+        {
+            lanes_of(active)
+                .for_each(|lane| visit(lane, &mut span[(offsets[lane] - least) as usize..][..count]));
+            return Ok(());
+        }
+        self.each_lane(|machine, lane| machine.access(addresses[lane], count).map(|bytes| visit(lane, bytes)))
     }
 
     /// Local memory, or the kernel's parameters.

@@ -175,7 +175,7 @@ impl<'a> Parser<'a> {
             match self.text.word() {
                 ".loc" => self.text.skip_past("\n"),
                 ".pragma" => self.text.skip_past(";"),
-                ".reg" => scopes[depth].extend(self.registers()?),
+                word if word.starts_with(".reg") => scopes[depth].extend(self.registers(&word[4..])?),
                 space @ (".shared" | ".local" | ".param") => {
                     let variable = variable(&mut self.text, if space == ".param" { ".call" } else { space })?;
                     scopes[depth].insert(variable.name, self.declare(variable));
@@ -230,8 +230,10 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn registers(&mut self) -> Result<Vec<(&'a str, Operand<'a>)>> {
-        let bits = type_bits(self.text.word().trim_start_matches('.')).context("unknown type of register")?;
+    /// `ty` is empty unless it was joined to `.reg`.
+    fn registers(&mut self, ty: &str) -> Result<Vec<(&'a str, Operand<'a>)>> {
+        let bits = type_bits(if ty.is_empty() { self.text.word() } else { ty }.trim_start_matches('.'))
+            .context("unknown type of register")?;
         let is_wide = &mut self.entry.is_wide;
         let registers = self.text.separated(|text| {
             let (name, first) = (text.word(), is_wide.len());

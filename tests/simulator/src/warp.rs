@@ -1,6 +1,6 @@
 //! Runs a warp, whose lanes may part at a branch and meet again.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::instructions::{Action, Flow};
 use crate::kernel::Kernel;
@@ -63,12 +63,10 @@ impl Strands {
                 let flow = match &instruction.action {
                     _ if active == 0 => Flow::Next,
                     _ if elsewhere != 0 && instruction.members.is_some_and(lacks_members) => Flow::Wait,
-                    Action::Run(run) => run(machine).with_context(|| {
-                        let thread = machine.warp.index * LANES + machine.current_lane();
-                        let (block, line) =
-                            (machine.block().index, kernel.listing.describe(instruction.line));
-                        format!("{}, block {block:?}, thread {thread}, {line}", kernel.name)
-                    })?,
+                    Action::Run(run) => match run(machine) {
+                        Ok(flow) => flow,
+                        Err(fault) => return Err(fault.context(culprit(kernel, machine, instruction.line))),
+                    },
                     Action::Branch(target) => {
                         let spins = *target <= next && std::mem::take(&mut machine.warp.has_polled);
                         has_spun |= spins;
@@ -92,4 +90,10 @@ impl Strands {
         }
         Ok(has_advanced && !has_spun)
     }
+}
+
+#[cold]
+fn culprit(kernel: &Kernel, machine: &mut Machine, line: usize) -> String {
+    let (block, thread) = (machine.block().index, machine.warp.index * LANES + machine.current_lane());
+    format!("{}, block {block:?}, thread {thread}, {}", kernel.name, kernel.listing.describe(line))
 }

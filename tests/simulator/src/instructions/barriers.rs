@@ -5,7 +5,6 @@ use anyhow::{Result, bail, ensure};
 use super::{Action, Decoder, action, nothing, waiting};
 use crate::block::NAMED_BARRIERS;
 use crate::machine::Machine;
-use crate::ptx::Operand;
 use crate::registers::{LANES, Register};
 
 pub fn barrier(op: &mut Decoder) -> Result<Action> {
@@ -111,7 +110,6 @@ pub fn mbarrier(op: &mut Decoder) -> Result<Action> {
             })
         }
         "arrive" => {
-            ensure!(matches!(op.operand(0)?, Operand::Name("_")), "its result must be `_`; wait by parity");
             let address = op.address(1, window)?;
             let (arrivals, bytes) = match op.has("expect_tx") {
                 true => (op.constant(1), op.source(2)?),

@@ -91,9 +91,8 @@ fn bulk(op: &mut Decoder) -> Result<Action> {
     deliver(op, 2, move |machine, to| {
         ensure!(to.is_multiple_of(128), "a box's target is misaligned for 128 bytes");
         let (map, col, row) = (from.get(machine), machine.get(col), machine.get(row));
-        let map = TensorMap::decode(
-            &[machine.access(map, 64)?.to_vec(), machine.access(map + 64, 64)?.to_vec()].concat(),
-        )?;
+        ensure!(map.is_multiple_of(64), "the tensor map is misaligned for 64 bytes");
+        let map = TensorMap::decode(machine.bytes(map, 128)?)?;
         map.fetch(machine.global, col, row, to)
     })
 }

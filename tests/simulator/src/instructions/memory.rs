@@ -54,10 +54,8 @@ fn load_vector<T: Value, const N: usize>(
             let bytes = machine.access(first, N * size)?;
             values = std::array::from_fn(|index| [from_bytes(&bytes[index * size..][..size]); LANES]);
         } else {
-            machine.each_lane(|machine, lane| {
-                let bytes = machine.access(addresses[lane], N * size)?;
+            machine.access_all(&addresses, N * size, |lane, bytes| {
                 (0..N).for_each(|index| values[index][lane] = from_bytes(&bytes[index * size..][..size]));
-                Ok(())
             })?;
         }
         targets.iter().zip(&values).for_each(|(&target, values)| machine.write(target, values));
@@ -78,10 +76,8 @@ fn store_vector<T: Value, const N: usize>(to: Address, sources: [Register; N]) -
     action(move |machine| {
         let (addresses, size) = (to.all(machine), size_of::<T>());
         let values = sources.map(|source| machine.read::<T>(source));
-        machine.each_lane(|machine, lane| {
-            let bytes = machine.access(addresses[lane], N * size)?;
+        machine.access_all(&addresses, N * size, |lane, bytes| {
             (0..N).for_each(|index| to_bytes(values[index][lane], &mut bytes[index * size..][..size]));
-            Ok(())
         })
     })
 }
@@ -89,10 +85,10 @@ fn store_vector<T: Value, const N: usize>(to: Address, sources: [Register; N]) -
 pub fn atomic(op: &mut Decoder) -> Result<Action> {
     let (window, ty, kind) = (op.window(), op.ty()?, op.kind()?);
     match (kind, ty) {
-        ("add", "f32") => modify::<f32>(op, window, |old, value, _| old + value),
-        ("add", "f64") => modify::<f64>(op, window, |old, value, _| old + value),
+        ("add", "f32") => modify::<f32>(op, window, kind, |old, value, _| old + value),
+        ("add", "f64") => modify::<f64>(op, window, kind, |old, value, _| old + value),
         (_, "f32" | "f64") => bail!("floats can only be added"),
-        _ => with_integer!(ty, T => modify::<T>(op, window, match kind {
+        _ => with_integer!(ty, T => modify::<T>(op, window, kind, match kind {
             "add" => |old, value, _| old.wrapping_add(value),
             "min" => |old, value, _| old.min(value),
             "max" => |old, value, _| old.max(value),
@@ -108,9 +104,11 @@ pub fn atomic(op: &mut Decoder) -> Result<Action> {
     }
 }
 
-fn modify<T: Value>(op: &mut Decoder, window: u64, update: fn(T, T, T) -> T) -> Result<Action> {
+fn modify<T: Value>(op: &mut Decoder, window: u64, kind: &str, update: fn(T, T, T) -> T) -> Result<Action> {
     let target = if op.name == "atom" { Some(op.target(0)?) } else { None };
     let first = usize::from(target.is_some());
+    // A loop of atomics that change nothing is polling, unless it is a reduction.
+    let can_poll = target.is_some() && !["min", "max"].contains(&kind);
     let (address, b, c) = (op.address(first, window)?, op.source(first + 1)?, op.source_or(first + 2, 0)?);
     action(move |machine| {
         let mut olds = [T::default(); LANES];
@@ -120,7 +118,7 @@ fn modify<T: Value>(op: &mut Decoder, window: u64, update: fn(T, T, T) -> T) -> 
             olds[lane] = from_bytes(bytes);
             let new = update(olds[lane], b, c);
             to_bytes(new, bytes);
-            machine.warp.has_polled |= target.is_some() && new.raw() == olds[lane].raw();
+            machine.warp.has_polled |= can_poll && new.raw() == olds[lane].raw();
             Ok(())
         })?;
         target.inspect(|&target| machine.write(target, &olds));

@@ -7,8 +7,10 @@ mod decoder;
 mod float;
 mod integer;
 mod lanes;
-mod matrix;
+mod matrices;
 mod memory;
+mod mma;
+mod wgmma;
 
 use anyhow::{Context, Result, bail};
 
@@ -90,9 +92,9 @@ fn choose(op: &mut Decoder) -> Result<Action> {
         "bar" | "barrier" => barriers::barrier(op),
         "mbarrier" => barriers::mbarrier(op),
         "shfl" | "vote" | "match" | "redux" | "activemask" | "elect" => lanes::decode(op),
-        "ldmatrix" | "stmatrix" | "movmatrix" => matrix::transfer(op),
-        "mma" => matrix::mma(op),
-        "wgmma" => matrix::wgmma(op),
+        "ldmatrix" | "stmatrix" | "movmatrix" => matrices::decode(op),
+        "mma" => mma::decode(op),
+        "wgmma" => wgmma::decode(op),
         _ => match op.ty()? {
             ty if op.name != "selp" && ty.contains('f') => float::decode(op, ty),
             ty => integer::decode(op, ty),
