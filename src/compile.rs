@@ -1,10 +1,10 @@
 //! From a model to an artifact, through the compile cache.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 
 use anyhow::Result;
-use ingot_codegen::Nvrtc;
+use ingot_codegen::{Builder, Nvrtc, generate};
 use ingot_ir::{Bucket, DType, Module, Plan, Target};
 use ingot_models::Config;
 use ingot_passes::{Options, Watcher};
@@ -29,11 +29,13 @@ struct CompilerInput<'a> {
     graph: String,
     /// Those that are switched off.
     passes: &'a BTreeSet<String>,
+    tuning: &'a BTreeMap<String, String>,
     #[serde(flatten)]
     options: &'a Options,
 }
 
 /// A model and the settings to compile it with.
+#[derive(Clone)]
 pub struct Compilation {
     pub config: Config,
     pub settings: Settings,
@@ -56,12 +58,13 @@ impl Compilation {
         let config = Config::read_with(source.with_config()?, &options.families)?;
         let base = match (old, target) {
             (Some(old), None) => old.settings,
-            (Some(old), Some(target)) => Settings { target: target.to_string(), ..old.settings },
+            (Some(old), Some(target)) => settings::with_target(old.settings, &target),
             (None, Some(target)) => settings::defaults(&config, &target),
             (None, None) if Gpu::is_present() => settings::defaults(&config, &Gpu::open()?.target()?),
             (None, None) => settings::defaults(&config, &Target::CPU),
         };
-        Ok(Self { settings: settings::with_flags(&base, options), config, model: source.model })
+        Self { settings: settings::with_flags(&base, options), config, model: source.model }
+            .with_stored_tuning()
     }
 
     /// Takes the artifact from the cache, or builds it and leaves it there.
@@ -107,6 +110,7 @@ impl Compilation {
             dtype: self.settings.dtype,
             graph: graph_digest(&self.trace()?),
             passes: &self.settings.without,
+            tuning: &self.settings.tilings,
         })
     }
 
@@ -115,13 +119,12 @@ impl Compilation {
         let mut header =
             Header { format: FORMAT, build: BUILD.into(), model: None, settings, inputs, nvrtc: None };
         let plan = timed("ran the passes", || self.plan(None, &|_, _| {}))?;
-        if target.sm.is_none() {
-            return Ok(Artifact { header, plan, code: None });
-        }
+        let Some(sm) = target.sm else { return Ok(Artifact { header, plan, code: None }) };
         let nvrtc = Nvrtc::find(&cache_dir())?;
         header.nvrtc = Some(nvrtc.version().to_owned());
-        let code = timed("compiled the kernels", || ingot_codegen::compile(&plan, &target, &nvrtc))?;
-        Ok(Artifact { header, plan, code: Some(code) })
+        let generated = generate(&plan, &target, &self.chooser())?;
+        let mut codes = timed("compiled the kernels", || Builder::new(&nvrtc, sm).build(vec![generated]))?;
+        Ok(Artifact { header, plan, code: codes.pop() })
     }
 }
 

@@ -15,6 +15,7 @@ mod settings;
 mod source;
 mod timing;
 pub mod traffic;
+pub mod tune;
 pub mod verify;
 
 pub use ingot_codegen as codegen;

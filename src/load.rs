@@ -75,7 +75,9 @@ impl Prepared {
             None => timed("got the compiled model", || {
                 untie_if_stored_apart(&mut config, &weights);
                 let settings = settings::with_flags(&settings::defaults(&config, &device.target()?), flags);
-                Compilation { config: config.clone(), settings, model: source.model }.run()
+                Compilation { config: config.clone(), settings, model: source.model }
+                    .with_stored_tuning()?
+                    .run()
             })?,
         };
         weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;

@@ -1,6 +1,6 @@
 //! Settles the options that are compiled in: from flags and defaults, or against an existing artifact.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -33,7 +33,14 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
         cudagraph_capture_sizes: Vec::new(),
         mixed_sizes: Vec::new(),
         without: BTreeSet::new(),
+        tilings: BTreeMap::new(),
     }
+}
+
+/// `base` for a target. Its tilings suit only the one that they were measured on.
+pub fn with_target(base: Settings, target: &Target) -> Settings {
+    let target = target.to_string();
+    if base.target == target { base } else { Settings { target, tilings: BTreeMap::new(), ..base } }
 }
 
 /// `base` with the flags that were given. A limit that was not given makes room for one that was.
@@ -59,6 +66,7 @@ pub fn with_flags(base: &Settings, flags: &CompileOptions) -> Settings {
         cudagraph_capture_sizes,
         mixed_sizes: capped(&base.mixed_sizes, tokens),
         without,
+        tilings: base.tilings.clone(),
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ingot::ir::Target;
 use ingot::traffic::Traffic;
+use ingot::tune::Tuning;
 use ingot::{Compilation, CompileOptions};
 
 #[derive(clap::Args)]
@@ -24,12 +26,34 @@ pub struct Args {
     /// The most buckets to fit [default: as many as there were]
     #[arg(long, value_name = "N", requires = "traffic")]
     max_buckets: Option<usize>,
+    /// Time other tilings on this machine's GPU, and keep the faster ones for later compiles too
+    #[arg(long)]
+    tune: bool,
+    /// About how long to tune for. Another run goes on from where this one stops
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, requires = "tune")]
+    tune_seconds: u64,
+    /// Write all that has been measured here, for --tuning
+    #[arg(long, value_name = "FILE.json", requires = "tune")]
+    export_tuning: Option<PathBuf>,
+    /// Use a tuning that was exported. Needs no GPU
+    #[arg(long, value_name = "FILE.json", conflicts_with = "tune")]
+    tuning: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let traffic = args.traffic.as_deref().map(Traffic::read).transpose()?;
     let mut compilation = Compilation::new(&args.options, args.target)?;
     let fit = traffic.map(|traffic| compilation.fit_buckets(&traffic, args.max_buckets)).transpose()?;
+    if let Some(path) = &args.tuning {
+        compilation
+            .use_tuning(&Tuning::read(path)?)
+            .with_context(|| format!("cannot use {}", path.display()))?;
+    }
+    if args.tune {
+        let tuning = compilation.tune(Duration::from_secs(args.tune_seconds))?;
+        args.export_tuning.as_deref().map(|path| tuning.write(path)).transpose()?;
+        writeln!(io::stdout(), "{tuning}")?;
+    }
     let artifact = compilation.run()?;
     if let Some(path) = &args.output {
         artifact.write(path)?;

@@ -10,7 +10,7 @@ mod text;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result};
-use ingot_codegen::{BEST, generate};
+use ingot_codegen::generate;
 use ingot_ir::{Bucket, Target};
 use ingot_passes::{Optimised, Pass};
 use itertools::Itertools;
@@ -77,7 +77,8 @@ pub fn explain(model: &ModelOptions, options: &ExplainOptions) -> Result<Explana
         }
     })?;
     let stages: Vec<(Pass, Optimised)> = stages.try_iter().collect();
-    let mut generated = target.sm.map(|_| generate(&plan, &target, BEST)).transpose()?;
+    let choose = &compilation.chooser();
+    let mut generated = target.sm.map(|_| generate(&plan, &target, choose)).transpose()?;
     let memory = MemoryPlan::new(&plan, generated.as_ref().map(|it| &it.code), &target, pool, options)?;
     if let Some(generated) = generated.as_mut().filter(|_| !options.no_registers) {
         generated.code = compilation.run()?.code.context("the artifact has no GPU kernels")?;
@@ -85,8 +86,7 @@ pub fn explain(model: &ModelOptions, options: &ExplainOptions) -> Result<Explana
     let measured = options.measure.then(|| measure::buckets(model, &shown)).transpose()?.unwrap_or_default();
 
     let traced = compilation.trace()?.to_string();
-    let compiled =
-        Compiled { plan: &plan, target: &target, choose: BEST, generated, traced, stages, measured };
+    let compiled = Compiled { plan: &plan, target: &target, choose, generated, traced, stages, measured };
     let mut texts = Texts::default();
     let indices = plan.schedules.iter().positions(|schedule| shown.contains(&schedule.bucket));
     let buckets = indices.map(|index| compiled.report(index, &mut texts)).try_collect()?;

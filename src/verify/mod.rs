@@ -20,10 +20,10 @@ use ingot_ir::{Bucket, Module, Plan};
 use ingot_runtime::inspect::Inspect;
 use ingot_runtime::step::{PoolOptions, Step};
 
-use self::kernel::Snapshot;
+pub(crate) use self::kernel::Snapshot;
 pub use self::reference::Deviation;
 use self::reference::{Expected, Reference};
-use self::script::Script;
+pub(crate) use self::script::Script;
 use self::segments::{Segment, Segmented};
 pub use self::subject::Subject;
 use crate::names;
@@ -93,7 +93,7 @@ impl Subject {
         options: VerifyOptions,
         start: impl FnOnce(Plan, Option<DeviceCode>, PoolOptions) -> Result<Box<dyn Inspect>>,
     ) -> Result<Report> {
-        let script = Script::new(self, options.context);
+        let script = Script::new(&self.plan, self.context, self.code.is_some(), options.context);
         let Segmented { plan, code, buckets } =
             Segmented::new(self, script.filling_bucket, options.every_call);
         let executor = timed("loaded the model", || start(plan, code, script.pool()))?;

@@ -7,8 +7,6 @@ use ingot_ir::{Phase, Plan, interpret};
 use ingot_runtime::step::{Chunk, Output, PoolOptions, Step, Token};
 use itertools::Itertools;
 
-use super::Subject;
-
 /// Enough for a GPU to split a context, and for the CPU to cross a page.
 const GPU_HISTORY: usize = 600;
 const CPU_HISTORY: usize = 70;
@@ -34,11 +32,11 @@ pub struct Script<'a> {
 }
 
 impl<'a> Script<'a> {
-    pub fn new(subject: &'a Subject, history: Option<usize>) -> Self {
-        let (plan, is_gpu) = (&subject.plan, subject.code.is_some());
+    /// `context` is the most tokens that the model allows in a sequence.
+    pub fn new(plan: &'a Plan, context: usize, is_gpu: bool, history: Option<usize>) -> Self {
         let buckets = plan.buckets();
         let largest = buckets.iter().map(|bucket| bucket.tokens).max().unwrap_or(1);
-        let longest = subject.context.min(plan.positions.unwrap_or(usize::MAX));
+        let longest = context.min(plan.positions.unwrap_or(usize::MAX));
         let history = history.unwrap_or(if is_gpu { GPU_HISTORY } else { CPU_HISTORY }).min(longest / 2);
         Self {
             plan,

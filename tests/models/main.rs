@@ -6,11 +6,12 @@ mod cache;
 mod explain;
 mod hub;
 mod traffic;
+mod tuning;
 mod verify;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use ingot::codegen::Nvrtc;
 use serde_json::Value;
@@ -36,6 +37,13 @@ impl Sandbox {
         let sandbox = Self { folder: TempDir::new().unwrap(), variables: Vec::new() };
         sandbox.copy(fixture, "model");
         sandbox
+    }
+
+    /// Lets it see the GPU that the tests see.
+    fn with_gpu(mut self) -> Self {
+        self.variables.push(("CUDA_VISIBLE_DEVICES", env::var("CUDA_VISIBLE_DEVICES").unwrap_or("0".into())));
+        self.lend_nvrtc();
+        self
     }
 
     fn path(&self, name: &str) -> PathBuf {

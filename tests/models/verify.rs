@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use ingot::codegen::Nvrtc;
 use ingot::ir::{Function, Plan};
 use ingot::runtime::artifact::Artifact;
 use ingot::runtime::cpu::CpuExecutor;
@@ -112,4 +113,22 @@ fn each_pass_can_be_switched_off_and_any_limits_work() {
     )
     .unwrap();
     sandbox.refuses("verify a.ir", "must only call kernels");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_the_kernels_agree_and_a_planted_cubin_is_named() {
+    let sandbox = Sandbox::with("tiny-llama").with_gpu();
+    sandbox.run("compile model --max-num-batched-tokens 32 --max-num-seqs 2 -o model.ingot");
+    sandbox.run("verify model.ingot --context 70").prints(AGREES);
+
+    let mut artifact = Artifact::read(&sandbox.path("model.ingot"), BUILD).unwrap();
+    let mut wrong = artifact.plan.clone();
+    plant(&mut wrong, ["sigmoid", "tanh"]);
+    let (target, nvrtc) =
+        (artifact.header.settings.target.parse().unwrap(), Nvrtc::find(&ingot::cache_dir()).unwrap());
+    artifact.code = Some(ingot::codegen::compile(&wrong, &target, &nvrtc).unwrap());
+    artifact.write(&sandbox.path("model.ingot")).unwrap();
+    sandbox.refuses("verify model.ingot", "model.layers.0.mlp.{gate_proj,up_proj}");
+    sandbox.run("verify wrong-kernel.ir --context 2").prints(AGREES);
 }

@@ -45,6 +45,9 @@ pub struct Settings {
     /// The names of the passes that are switched off.
     #[serde(default)]
     pub without: BTreeSet<String>,
+    /// The tilings that tuning chose, by matmul.
+    #[serde(default)]
+    pub tilings: BTreeMap<String, String>,
 }
 
 /// Named values that the compiler's output depends on.

@@ -18,6 +18,7 @@ fn artifact(graph: &str, launch_ns: f32) -> Artifact {
         cudagraph_capture_sizes: vec![],
         mixed_sizes: vec![],
         without: [].into(),
+        tilings: [].into(),
     };
     let inputs = Inputs::of(&json!({"graph": graph, "target": {"launch_ns": launch_ns}})).unwrap();
     let header =

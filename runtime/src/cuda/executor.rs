@@ -124,10 +124,15 @@ impl CudaExecutor {
         Ok(began.windows(2).map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0]))).collect())
     }
 
+    /// Fills the arena with NaN before the next step.
+    pub fn poison_arena(&self) -> Result<()> {
+        self.residents.arena.fill(0xff, &self.stream)
+    }
+
     /// Swaps in other kernels for some of the first plan's schedules, to compare tilings without reloading.
     ///
     /// # Safety
-    /// `plan` must be the first plan less some schedules, and `code` must differ only in its tilings.
+    /// `plan` must be the first plan less some schedules or their last calls, and `code` must differ only in its tilings.
     pub unsafe fn replace_code(
         &mut self,
         plan: &Plan,
