@@ -178,7 +178,7 @@ impl Checker<'_> {
                 self.run(&step)?;
                 logits.extend(self.executor.logits()?);
             }
-            let deviation = expected.deviation(&logits);
+            let deviation = expected.deviation_of_logits(&logits);
             if !deviation.is_allowed() {
                 let bucket = buckets[index].bucket;
                 buckets.truncate(index);

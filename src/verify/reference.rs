@@ -10,7 +10,7 @@ use std::slice;
 use anyhow::{Context, Result};
 use ingot_ir::interpret::{Interpreter, Matrix, Token, relative_error};
 use ingot_ir::plan::{Part, Recipe, Source};
-use ingot_ir::{DType, Function, Module, Node, Op, Type, Value};
+use ingot_ir::{DType, Function, Module, Node, Op, Reduce, Type, Value};
 use ingot_models::{Weights, decode};
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -214,6 +214,15 @@ impl Operand {
 }
 
 impl Expected {
+    /// A shift of a row of logits changes no probability, but would hide or swell its error.
+    pub fn deviation_of_logits(&self, actual: &Matrix) -> Deviation {
+        let centred = |rows: &Matrix| -> Matrix {
+            let means = rows.iter().map(|row| Reduce::Mean.apply(row));
+            rows.iter().zip(means).map(|(row, mean)| row.iter().map(|x| x - mean).collect()).collect()
+        };
+        Self { exact: centred(&self.exact), rounded: centred(&self.rounded), ..*self }.deviation(&centred(actual))
+    }
+
     pub fn deviation(&self, actual: &Matrix) -> Deviation {
         let worst_row = |a: &Matrix, b: &Matrix| {
             let errors = a.iter().zip(b).map(|(a, b)| relative_error(&vec![a.clone()], &vec![b.clone()]));
