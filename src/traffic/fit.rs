@@ -17,8 +17,9 @@ use crate::{Compilation, settings};
 
 const PHASES: [Phase; 2] = [Phase::Decode, Phase::Mixed];
 
-/// The share of the steps that each usual size is taken to have. It only decides where spare buckets go.
-const UNSEEN_SHARE: f64 = 1e-9;
+/// The share of later steps that is taken to be spread over the usual sizes. It keeps a sample from the busiest
+/// hour from giving up every small bucket for next to nothing.
+const UNSEEN_SHARE: f64 = 0.01;
 
 /// What a padded row is taken to cost. It only decides between buckets that are equally fast.
 const PADDING_NS: f64 = 1e-3;
@@ -46,6 +47,8 @@ pub struct Forecast {
 struct Group {
     steps: f64,
     tokens: f64,
+    /// Steps that the choice allows for, although the traffic does not have them.
+    unseen: f64,
     /// The time of its mean step in each candidate that can run it.
     ns: BTreeMap<Bucket, f64>,
 }
@@ -84,13 +87,12 @@ impl Compilation {
             Phase::Mixed => Bucket::mixed(tokens.min(most_tokens), sequences),
         };
         let usual = ingot_passes::default_buckets(&target, most_tokens, sequences);
-        let unseen = usual.iter().map(|usual| ((usual.phase, usual.tokens), UNSEEN_SHARE * traffic.steps()));
-        let all = traffic.0.iter().map(|(&size, &steps)| (size, steps)).chain(unseen);
-
         let snug = traffic.0.keys().map(|&(phase, tokens)| bucket(phase, rounded_up(tokens)));
         let candidates: BTreeSet<Bucket> = snug.chain([current, &usual].concat()).collect();
-        let mut groups: BTreeMap<_, _> = candidates.iter().map(|&it| (it, Group::default())).collect();
-        for ((phase, tokens), steps) in all {
+        let unseen = UNSEEN_SHARE * traffic.steps() / usual.len() as f64;
+        let group = |candidate| Group { unseen: if usual.contains(candidate) { unseen } else { 0.0 }, ..Group::default() };
+        let mut groups: BTreeMap<_, _> = candidates.iter().map(|it| (*it, group(it))).collect();
+        for (&(phase, tokens), &steps) in &traffic.0 {
             // Under these limits a larger step would run as several full ones.
             let fitting = bucket(phase, tokens);
             let smallest = groups.range_mut(fitting..).next().context("no bucket holds a step")?.1;
@@ -101,9 +103,9 @@ impl Compilation {
         let plan = self.plan(Some(candidates.into_iter().collect()), &|_, _| {})?;
         let estimators = plan.schedules.par_iter().map(|it| Estimator::new(&plan, it, &target, BEST));
         let estimators: Vec<Estimator> = estimators.collect::<Result<_>>()?;
-        groups.par_iter_mut().filter(|(_, group)| group.steps > 0.0).try_for_each(|(&smallest, group)| {
-            let tokens = ((group.tokens / group.steps).round() as usize).min(smallest.tokens);
-            let step = typical_step(smallest, tokens)?;
+        groups.par_iter_mut().try_for_each(|(&smallest, group)| {
+            let mean = (group.tokens + group.unseen * smallest.tokens as f64) / (group.steps + group.unseen);
+            let step = typical_step(smallest, (mean.round() as usize).clamp(1, smallest.tokens))?;
             let able = estimators.iter().filter(|estimator| covers(estimator.bucket, smallest));
             group.ns = able.map(|estimator| (estimator.bucket, estimator.step_ns(&step))).collect();
             // Different main loops' estimates are too rough to show that padding gains anything.
@@ -122,7 +124,7 @@ impl Groups {
         let [decode, mixed] = candidates.each_ref().map(|candidates| {
             let costs = |(index, &bucket): (usize, &Bucket)| {
                 let held = candidates[..=index].iter().map(|smallest| &self.0[smallest]);
-                held.map(|group| group.total_ns(bucket) + PADDING_NS * group.rows(bucket)).collect()
+                held.map(|group| group.cost(bucket)).collect()
             };
             cheapest_by_count(&candidates.iter().enumerate().map(costs).collect_vec())
         });
@@ -147,8 +149,12 @@ impl Groups {
 }
 
 impl Group {
+    fn cost(&self, bucket: Bucket) -> f64 {
+        (self.steps + self.unseen) * (self.ns[&bucket] + PADDING_NS * bucket.tokens as f64)
+    }
+
     fn total_ns(&self, bucket: Bucket) -> f64 {
-        self.ns.get(&bucket).map_or(0.0, |ns| self.steps * ns)
+        self.steps * self.ns[&bucket]
     }
 
     fn rows(&self, bucket: Bucket) -> f64 {
@@ -175,8 +181,8 @@ impl Display for Fit {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Self { steps, before, after } = self;
         let change = 100.0 * (after.step_ns / before.step_ns - 1.0);
-        writeln!(f, "before: {before}after:  {after}")?;
-        writeln!(f, "The cost model expects these {steps:.0} steps to change by {change:+.1}% in time.")
+        write!(f, "before: {before}after:  {after}")?;
+        writeln!(f, "By the cost model, the time of these {steps:.0} steps changes by {change:+.1}%.")
     }
 }
 

@@ -220,7 +220,8 @@ impl Expected {
             let means = rows.iter().map(|row| Reduce::Mean.apply(row));
             rows.iter().zip(means).map(|(row, mean)| row.iter().map(|x| x - mean).collect()).collect()
         };
-        Self { exact: centred(&self.exact), rounded: centred(&self.rounded), ..*self }.deviation(&centred(actual))
+        Self { exact: centred(&self.exact), rounded: centred(&self.rounded), ..*self }
+            .deviation(&centred(actual))
     }
 
     pub fn deviation(&self, actual: &Matrix) -> Deviation {
