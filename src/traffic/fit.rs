@@ -90,7 +90,10 @@ impl Compilation {
         let snug = traffic.0.keys().map(|&(phase, tokens)| bucket(phase, rounded_up(tokens)));
         let candidates: BTreeSet<Bucket> = snug.chain([current, &usual].concat()).collect();
         let unseen = UNSEEN_SHARE * traffic.steps() / usual.len() as f64;
-        let group = |candidate| Group { unseen: if usual.contains(candidate) { unseen } else { 0.0 }, ..Group::default() };
+        let group = |candidate| Group {
+            unseen: if usual.contains(candidate) { unseen } else { 0.0 },
+            ..Group::default()
+        };
         let mut groups: BTreeMap<_, _> = candidates.iter().map(|it| (*it, group(it))).collect();
         for (&(phase, tokens), &steps) in &traffic.0 {
             // Under these limits a larger step would run as several full ones.

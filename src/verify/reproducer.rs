@@ -94,3 +94,39 @@ impl Builder {
         call
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verify::{Subject, VerifyOptions};
+    use crate::{Device, ModelOptions};
+
+    fn every_kernel_has_a_sound_reproducer(device: Device) {
+        let mut options = ModelOptions { device, ..ModelOptions::new("tests/fixtures/tiny-qwen3") };
+        (options.compile.max_num_batched_tokens, options.compile.max_num_seqs) = (Some(16), Some(1));
+        let plan = Subject::from_model(&options).unwrap().plan;
+        for schedule in &plan.schedules {
+            for call in schedule.calls.iter().unique_by(|call| call.kernel) {
+                let text = module(&plan, schedule.bucket, call).to_string();
+                let subject = Subject::from_module(text.parse().expect(&text), &options).expect(&text);
+                let report =
+                    subject.verify(VerifyOptions { context: Some(3), ..Default::default() }).expect(&text);
+                assert!(
+                    report.fault.is_none() && subject.plan.kernels.contains(&plan.kernels[call.kernel]),
+                    "{text}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn reproducers_run_on_the_cpu() {
+        every_kernel_has_a_sound_reproducer(Device::Cpu);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn reproducers_run_on_a_gpu() {
+        every_kernel_has_a_sound_reproducer(Device::Cuda);
+    }
+}
