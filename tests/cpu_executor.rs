@@ -45,8 +45,12 @@ fn weight(name: &str, ty: Type) -> Matrix {
 }
 
 fn plan(dtype: DType, target: Target, rewrite: bool) -> Plan {
+    compile(&model(dtype), target, rewrite)
+}
+
+fn compile(model: &Module, target: Target, rewrite: bool) -> Plan {
     let buckets = vec![Bucket::mixed(256, 4), Bucket::decode(4)];
-    ingot_passes::compile(&model(dtype), &Options { target, buckets, rewrite }).unwrap()
+    ingot_passes::compile(model, &Options { target, buckets, rewrite }).unwrap()
 }
 
 fn executor(plan: Plan) -> anyhow::Result<CpuExecutor> {
@@ -113,6 +117,38 @@ fn chunked_prefill_and_decode_match_the_interpreter() {
                 let error = relative_error(&logits(&mut executor, step), expected);
                 assert!(error < bound, "step {index} of the {dtype} plan for {target} is off by {error}");
             }
+        }
+    }
+}
+
+/// Columns that line up with no panel, slices that cut through heads and groups, and a single cached head.
+fn awkward_model(dtype: DType) -> Module {
+    let (hidden, head, inner) = (75, 20, 333);
+    let model = Tracer::new(dtype);
+    let embeddings = model.weight("embed", VOCABULARY, hidden);
+    let rotation = model.rotation(&Vec::from_iter((0..10).map(|pair| 0.5f32.powi(pair))));
+    let x = embeddings.gather(model.token_ids());
+    let [q, k, v] = [("q", 7), ("k", 1), ("v", 1)]
+        .map(|(name, heads)| x.linear(model.weight(name, heads * head, hidden)));
+    let attended = q.rope(rotation, head).attend(k.rope(rotation, head), v, head, 0.2);
+    let x = x + (attended * model.weight("head_gain", 1, head)).slice(33, hidden);
+    let wide = x.linear(model.weight("wide", 2 * inner, hidden)) * model.weight("repeated", 1, 37);
+    let h = wide.slice(0, inner).silu() * wide.slice(inner, inner);
+    let x = x + (h.linear(model.weight("down", 90, inner)) * model.weight("gain", 1, 9)).slice(4, hidden);
+    model.finish(x.rms_norm(model.weight("norm", 1, hidden), 1e-5).output_rows().logits(embeddings)).unwrap()
+}
+
+#[test]
+fn epilogues_of_awkward_shapes_match_the_interpreter() {
+    let steps =
+        [step(MIXED, &[run(0, 0..131, true), run(1, 0..70, true)]), step(DECODE, &[run(0, 131..132, true)])];
+    for (dtype, bound) in [(DType::F32, 1e-5), (DType::BF16, 3e-2)] {
+        let model = awkward_model(dtype);
+        let mut interpreter = Interpreter::new(&model, weight);
+        let mut executor = executor(compile(&model, Target::CPU, true)).unwrap();
+        for (step, tokens) in &steps {
+            let error = relative_error(&logits(&mut executor, step), &interpreter.step(tokens).remove(0));
+            assert!(error < bound, "the {dtype} plan is off by {error}");
         }
     }
 }

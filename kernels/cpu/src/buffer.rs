@@ -2,32 +2,52 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
 
-/// Page-aligned memory that starts as zeros, and costs nothing until it is written.
+const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Memory that starts on a cache line, lies on huge pages if the system allows, and costs nothing until it is
+/// written.
 ///
 /// Ranges count elements of the type asked for, and are checked as a slice's are.
-pub struct Buffer(MmapRaw);
+pub struct Buffer {
+    map: Arc<MmapRaw>,
+    /// No other buffer has any of these bytes of the map.
+    bytes: Range<usize>,
+}
 
 impl Buffer {
-    pub fn new(bytes: usize) -> Result<Self> {
-        let map = MmapMut::map_anon(bytes).with_context(|| format!("not enough memory for {bytes} bytes"))?;
-        Ok(Self(map.into()))
-    }
-
-    /// Asks for large pages, which suits memory that will be filled and then streamed.
-    pub(crate) fn prefer_huge_pages(&self) {
+    /// With `poison`, it starts as bits that are NaN in every float type.
+    pub fn new(bytes: usize, poison: bool) -> Result<Self> {
+        // Room to start and end on a huge page's edge.
+        let map = MmapMut::map_anon(bytes.saturating_add(2 * HUGE_PAGE));
+        let map = MmapRaw::from(map.with_context(|| format!("not enough memory for {bytes} bytes"))?);
         // Only a hint, so a refusal changes nothing.
         #[cfg(target_os = "linux")]
-        let _ = self.0.advise(memmap2::Advice::HugePage);
+        let _ = map.advise(memmap2::Advice::HugePage);
+        let start = map.as_ptr().align_offset(HUGE_PAGE);
+        let mut buffer = Self { map: Arc::new(map), bytes: start..start + bytes };
+        if poison {
+            buffer.get_mut(0..bytes).fill(u8::MAX);
+        }
+        Ok(buffer)
     }
 
-    /// Fills the buffer with bits that are NaN in every float type.
-    pub fn poison(&mut self) {
-        self.get_mut(0..self.0.len()).fill(u8::MAX);
+    /// Buffers that lie end to end, so that small ones share huge pages.
+    pub fn several(sizes: &[usize]) -> Result<Vec<Self>> {
+        let padded = |size: &usize| size.next_multiple_of(CACHE_LINE);
+        let Self { map, bytes: Range { mut start, .. } } = Self::new(sizes.iter().map(padded).sum(), false)?;
+        let next = |size: &usize| {
+            let bytes = start..start + size;
+            start += padded(size);
+            Self { map: map.clone(), bytes }
+        };
+        Ok(sizes.iter().map(next).collect())
     }
 
     pub fn get<T: Pod>(&self, range: Range<usize>) -> &[T] {
@@ -51,9 +71,21 @@ impl Buffer {
         unsafe { slice::from_raw_parts_mut(self.locate(&range), range.len()) }
     }
 
+    /// Writes single elements, and leaves those between them to other threads.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may refer to the elements that are written.
+    pub(crate) unsafe fn scatter<T: Pod>(&self, places: impl Iterator<Item = usize>, values: &[T]) {
+        for (&value, at) in values.iter().zip(places) {
+            // SAFETY: the caller rules out aliases.
+            unsafe { self.claim(at..at + 1)[0] = value };
+        }
+    }
+
     fn locate<T>(&self, range: &Range<usize>) -> *mut T {
-        assert!(range.start <= range.end && range.end <= self.0.len() / size_of::<T>(), "out of bounds");
-        self.0.as_mut_ptr().cast::<T>().wrapping_add(range.start)
+        assert!(range.start <= range.end && range.end <= self.bytes.len() / size_of::<T>(), "out of bounds");
+        self.map.as_mut_ptr().wrapping_add(self.bytes.start).cast::<T>().wrapping_add(range.start)
     }
 }
 

@@ -14,7 +14,11 @@ pub fn peak(logits: &[f32]) -> Option<f32> {
 
 /// The lowest token with this logit.
 pub fn find(logits: &[f32], logit: f32) -> Option<u32> {
-    logits.iter().position(|&x| x == logit).map(|token| token as u32)
+    // A search for the run first, since one that can stop at any logit is not vectorised.
+    const RUN: usize = 256;
+    let has_it = |run: &[f32]| vectorised!(run.iter().fold(false, |found, &x| found | (x == logit)));
+    let start = RUN * logits.chunks(RUN).position(has_it)?;
+    logits[start..].iter().position(|&x| x == logit).map(|token| (start + token) as u32)
 }
 
 pub fn count_above(logits: &[f32], logit: f32) -> u32 {
@@ -76,11 +80,11 @@ pub struct Weighting {
 impl Weighting {
     pub fn total(self, logits: &[f32]) -> f64 {
         let mut weights = [0.0; 256];
-        vectorised!({
+        vectorised!(|fma| {
             let mut total = 0.0;
             for logits in logits.chunks(weights.len()) {
                 for (weight, logit) in weights.iter_mut().zip(logits) {
-                    *weight = math::exp((logit - self.peak) / self.temperature);
+                    *weight = math::exp(fma, (logit - self.peak) / self.temperature);
                 }
                 total += math::reduce(&weights[..logits.len()], 0.0, f64::from, |a, b| a + b);
             }

@@ -2,12 +2,14 @@
 
 use std::f32::consts::LOG2_E;
 
+use crate::simd::MulAdd;
+
 /// How many running values a reduction keeps. It is fixed, so that every processor adds in the same order.
-const LANES: usize = 16;
+pub const LANES: usize = 16;
 
 /// eˣ to about one part in 10⁷. Results too small to be normal floats are zero.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+pub fn exp(fma: MulAdd, x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     // ln 2, split so that multiples of the first part are exact.
@@ -16,10 +18,10 @@ pub fn exp(x: f32) -> f32 {
     const LOWEST: f32 = -87.3;
 
     let clamped = x.clamp(LOWEST, 89.0);
-    let shifted = clamped * LOG2_E + ROUNDER;
+    let shifted = fma.apply(clamped, LOG2_E, ROUNDER);
     let twos = shifted - ROUNDER;
-    let rest = clamped - twos * LN_2[0] - twos * LN_2[1];
-    let series = TAYLOR.iter().fold(1.0 / 5040.0, |sum, coefficient| sum * rest + coefficient);
+    let rest = fma.apply(twos, -LN_2[1], fma.apply(twos, -LN_2[0], clamped));
+    let series = TAYLOR.iter().fold(1.0 / 5040.0, |sum, &coefficient| fma.apply(sum, rest, coefficient));
     // 2¹²⁸ is no float, so the power comes in two halves.
     let twos = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
@@ -61,6 +63,10 @@ mod tests {
 
     #[test]
     fn exp_is_accurate_over_its_whole_range() {
+        [MulAdd::Fused, MulAdd::Separate].into_iter().for_each(|fma| check_exp(|x| exp(fma, x)));
+    }
+
+    fn check_exp(exp: impl Fn(f32) -> f32 + Copy) {
         for x in (-87_000..88_700).map(|step| step as f32 / 1000.0) {
             let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
             assert!(error.abs() < 2e-7, "exp({x}) is off by {error}");

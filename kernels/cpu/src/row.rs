@@ -1,4 +1,4 @@
-//! The IR's row ops, each over one row and before rounding.
+//! The IR's row ops, before rounding. All but [`rope`] also take several rows, end to end.
 
 use ingot_ir::{Binary, Reduce, Unary};
 
@@ -13,11 +13,21 @@ pub struct Operand<'a> {
 }
 
 pub fn unary(op: Unary, x: &[f32], out: &mut [f32]) {
-    vectorised!(match op {
+    vectorised!(|fma| match op {
         Unary::Cast => out.copy_from_slice(x),
         Unary::Neg => map(x, out, |x| -x),
-        Unary::Exp => map(x, out, math::exp),
-        Unary::Sigmoid => map(x, out, sigmoid),
+        Unary::Exp => map(
+            x,
+            out,
+            #[inline(always)]
+            |x| math::exp(fma, x)
+        ),
+        Unary::Sigmoid => map(
+            x,
+            out,
+            #[inline(always)]
+            |x| (1.0 + math::exp(fma, -x)).recip()
+        ),
         Unary::Rsqrt => map(x, out, |x| Unary::Rsqrt.apply(x)),
         Unary::Tanh | Unary::Erf | Unary::Sin | Unary::Cos => map(x, out, |x| op.apply(x)),
     })
@@ -58,11 +68,6 @@ pub fn rope(x: &[f32], cos: &[f32], sin: &[f32], head: usize, out: &mut [f32]) {
             }
         }
     })
-}
-
-#[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    (1.0 + math::exp(-x)).recip()
 }
 
 #[inline(always)]

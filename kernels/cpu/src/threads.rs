@@ -22,13 +22,23 @@ const POLL: Duration = Duration::from_micros(500);
 
 /// One thread's working memory.
 pub struct Scratch {
+    /// Which of the pool's threads this is.
+    pub thread: usize,
+    /// For a main loop.
+    pub sums: Floats,
+    /// For the row ops around it.
+    pub registers: Floats,
+}
+
+/// Memory that grows to the largest size that is asked of it.
+pub struct Floats {
     floats: Vec<f32>,
     poison: bool,
 }
 
-impl Scratch {
+impl Floats {
     /// Returns `len` floats of any value, which start on a cache line.
-    pub fn floats(&mut self, len: usize) -> &mut [f32] {
+    pub fn take(&mut self, len: usize) -> &mut [f32] {
         const LINE: usize = 64;
         self.floats.resize(self.floats.len().max(len + LINE), 0.0);
         let start = self.floats.as_ptr().align_offset(LINE);
@@ -64,16 +74,21 @@ struct Board {
 impl Threads {
     /// Makes a pool of `count` threads, the caller included. With `poison`, scratch is handed out as NaN.
     pub fn new(count: usize, poison: bool) -> Result<Self> {
-        let scratch = || Scratch { floats: Vec::new(), poison };
-        let mut threads = Self { board: Arc::default(), workers: Vec::new(), scratch: scratch() };
+        let floats = || Floats { floats: Vec::new(), poison };
+        let scratch = |thread| Scratch { thread, sums: floats(), registers: floats() };
+        let mut threads = Self { board: Arc::default(), workers: Vec::new(), scratch: scratch(0) };
         for index in 1..count {
-            let (board, scratch) = (threads.board.clone(), scratch());
+            let (board, scratch) = (threads.board.clone(), scratch(index));
             let builder = thread::Builder::new().name(format!("ingot-cpu-{index}"));
             threads
                 .workers
                 .push(builder.spawn(move || board.serve(scratch)).context("cannot start a thread")?);
         }
         Ok(threads)
+    }
+
+    pub fn count(&self) -> usize {
+        self.workers.len() + 1
     }
 
     /// Calls `run` once for each index below `tasks`, starting them in order, and waits for them all.

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use ingot_cpu_kernels::attention::{Attention, Span, cached_bytes};
-use ingot_cpu_kernels::linear::{PackedMatrix, padded_rows};
-use ingot_cpu_kernels::{Buffer, Threads, convert, row};
+use ingot_cpu_kernels::attention::{Attention, Cache, Role, Span};
+use ingot_cpu_kernels::linear::{PackedMatrix, Packing};
+use ingot_cpu_kernels::{Buffer, InstructionSet, Strided, Threads, convert, row};
 use ingot_ir::interpret::{Matrix, random_matrix, relative_error};
 use ingot_ir::plan::{CacheLayout, PAGE_TOKENS};
 use ingot_ir::{Binary, DType, Reduce, Rows, Type, Unary};
@@ -16,10 +16,13 @@ fn random(name: &str, dtype: DType, rows: usize, cols: usize) -> Matrix {
     random_matrix(name, Type::new(dtype, Rows::Tokens, cols), rows)
 }
 
+/// Every float type on every instruction set that this processor has.
+fn variants() -> impl Iterator<Item = (InstructionSet, DType)> {
+    InstructionSet::available().flat_map(|instructions| FLOATS.map(|dtype| (instructions, dtype)))
+}
+
 fn poisoned(bytes: usize) -> Buffer {
-    let mut buffer = Buffer::new(bytes).unwrap();
-    buffer.poison();
-    buffer
+    Buffer::new(bytes, true).unwrap()
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -89,90 +92,166 @@ fn binary_ops_broadcast_on_either_side() {
 
 #[test]
 fn a_matmul_is_accurate_and_the_same_in_any_batch() {
-    let mut threads = Threads::new(3, true).unwrap();
-    for (dtype, (outputs, cols)) in
-        FLOATS.into_iter().flat_map(|d| [(1, 1), (17, 33), (131, 70)].map(|s| (d, s)))
+    for ((instructions, dtype), (outputs, cols)) in
+        variants().flat_map(|variant| [(1, 1), (17, 33), (163, 70)].map(|shape| (variant, shape)))
     {
         let (weight, x) = (random("w", dtype, outputs, cols), random("x", dtype, 101, cols));
         let read = |rows: Range<usize>, bytes: &mut [u8]| {
             convert::narrow(dtype, &weight[rows].concat(), bytes);
             Ok(())
         };
-        let packed = PackedMatrix::new(dtype, outputs, cols, &read).unwrap();
+        let packing = Packing::new(instructions, dtype, outputs, cols);
+        let packed = PackedMatrix::new(packing, poisoned(packing.bytes()), &read).unwrap();
         for (index, expected) in weight.iter().enumerate() {
-            let mut unpacked = vec![f32::NAN; cols];
-            packed.read_row(index, &mut unpacked);
-            assert_eq!(&unpacked, expected);
+            let (first, mut unpacked) = (index % cols, vec![f32::NAN; cols]);
+            packed.read_row(index, first, &mut unpacked[first..]);
+            assert_eq!(unpacked[first..], expected[first..]);
         }
 
-        let mut multiply = |x: &[Vec<f32>]| -> Matrix {
-            let stride = padded_rows(outputs);
-            let mut out = poisoned(x.len() * stride * 4);
-            packed.multiply(&x.concat(), &mut out, &mut threads);
-            (0..x.len()).map(|row| out.get(row * stride..row * stride + outputs).to_vec()).collect()
+        let (input_type, stride) = (packing.input_type(), packing.input_cols());
+        let mut input = vec![0.0f32; x.len() * stride];
+        for (row, input) in x.iter().zip(input.chunks_exact_mut(stride)) {
+            convert::narrow(input_type, row, &mut cast_slice_mut(input)[..cols * input_type.bytes()]);
+        }
+        let multiply = |rows: Range<usize>, first: usize| -> Matrix {
+            let panels = packing.whole_panels(first..outputs);
+            let mut sums = vec![f32::NAN; rows.len() * panels.len()];
+            packed.multiply(
+                Strided { floats: &input, stride }.skip(rows.start, 0),
+                panels.clone(),
+                &mut sums,
+            );
+            sums.chunks(panels.len())
+                .map(|row| row[first - panels.start..outputs - panels.start].to_vec())
+                .collect()
         };
-        let all = multiply(&x);
+        let all = multiply(0..x.len(), 0);
         let expected = x.iter().map(|x| weight.iter().map(|w| dot(x, w) as f32).collect()).collect();
         assert!(relative_error(&all, &expected) < 1e-6);
         for rows in (0..14).chain([49, 50]) {
-            assert_eq!(multiply(&x[7..7 + rows]), all[7..7 + rows], "{rows} rows of {dtype}");
+            let first = rows * 7 % outputs;
+            let expected: Matrix = all[7..7 + rows].iter().map(|row| row[first..].to_vec()).collect();
+            assert_eq!(
+                multiply(7..7 + rows, first),
+                expected,
+                "{rows} rows of {dtype} with {instructions:?}"
+            );
         }
+    }
+}
+
+/// One sequence, on scattered pages of a pool that otherwise holds NaN.
+struct Sequence {
+    layout: CacheLayout,
+    sharing: usize,
+    /// Each has a row for each head of each token.
+    queries: Matrix,
+    keys: Matrix,
+    values: Matrix,
+    caches: Vec<Cache>,
+}
+
+impl Sequence {
+    const TOKENS: usize = 601;
+    const PAGE_TABLE: [u32; 11] = [99, 3, 0, 4, 10, 8, 1, 7, 2, 9, 6];
+    const SCALE: f32 = 0.4;
+
+    fn new(instructions: InstructionSet, layout: CacheLayout, sharing: usize) -> Self {
+        let CacheLayout { dtype, heads, head_size } = layout;
+        let [queries, keys, values] = [("q", sharing), ("k", 1), ("v", 1)]
+            .map(|(name, each)| random(name, dtype, Self::TOKENS * heads * each, head_size));
+        let roles = [(layout, Role::Keys), (layout, Role::Values)];
+        let caches = Cache::pool(instructions, &roles, Self::PAGE_TABLE.len(), true).unwrap();
+        for (cache, rows) in caches.iter().zip([&keys, &values]) {
+            for (index, row) in rows.iter().enumerate() {
+                let (page, head) =
+                    (Self::PAGE_TABLE[1 + index / heads / PAGE_TOKENS] as usize, index % heads);
+                let token = index / heads % PAGE_TOKENS;
+                // SAFETY: there is no other thread.
+                unsafe { cache.store(page, head, token, row) };
+
+                let (mut words, mut read) = (vec![0u32; head_size], vec![f32::NAN; head_size]);
+                let bytes = &mut cast_slice_mut(&mut words)[..head_size * dtype.bytes()];
+                cache.read(((page * heads + head) * PAGE_TOKENS + token) * bytes.len(), bytes);
+                convert::widen(dtype, bytes, &mut read);
+                assert_eq!(&read, row);
+            }
+        }
+        Self { layout, sharing, queries, keys, values, caches }
+    }
+
+    /// Attends with a span for each of these ranges of positions.
+    fn attend(&self, ranges: &[Range<usize>], window: usize, threads: &mut Threads) -> Vec<f32> {
+        const FIRST_ROW: usize = 5;
+        let query_heads = self.layout.heads * self.sharing;
+        let stride = query_heads * self.layout.head_size;
+        let (mut spans, mut queries) = (Vec::new(), Vec::new());
+        for positions in ranges {
+            let row = FIRST_ROW + queries.len() / stride;
+            spans.push(Span { rows: row..row + positions.len(), position: positions.start, first_page: 1 });
+            queries.extend(self.queries[positions.start * query_heads..positions.end * query_heads].concat());
+        }
+        let attention = Attention {
+            queries: Strided { floats: &queries, stride },
+            first_row: FIRST_ROW,
+            query_heads,
+            keys: &self.caches[0],
+            values: &self.caches[1],
+            page_table: &Self::PAGE_TABLE,
+            scale: Self::SCALE,
+            window,
+        };
+        let mut out = poisoned(queries.len() * size_of::<f32>());
+        attention.run(&spans, &mut out, threads);
+        out.get(0..queries.len()).to_vec()
+    }
+
+    fn expected(&self, position: usize, window: usize) -> impl Iterator<Item = f32> {
+        let (heads, query_heads) = (self.layout.heads, self.layout.heads * self.sharing);
+        (0..query_heads).flat_map(move |head| {
+            let query = &self.queries[position * query_heads + head];
+            let seen = ((position + 1).saturating_sub(window)..=position)
+                .map(|token| token * heads + head / self.sharing);
+            let weight = |row: usize| (dot(query, &self.keys[row]) * f64::from(Self::SCALE)).exp();
+            let terms: Vec<_> = seen.map(|row| (weight(row), &self.values[row])).collect();
+            let total: f64 = terms.iter().map(|(weight, _)| weight).sum();
+            (0..self.layout.head_size).map(move |col| {
+                (terms.iter().map(|(weight, value)| weight * f64::from(value[col])).sum::<f64>() / total)
+                    as f32
+            })
+        })
     }
 }
 
 #[test]
 fn attention_reads_scattered_pages_and_nothing_else() {
-    const TOKENS: usize = 150;
-    let (page_table, scale) = ([9, 3, 0, 4], 0.4);
+    let ranges = [0..3, 58..71, 127..128, 250..262, 350..361, Sequence::TOKENS - 2..Sequence::TOKENS];
     let mut threads = Threads::new(3, true).unwrap();
-    for dtype in FLOATS {
+    for (instructions, dtype) in variants() {
         for (heads, sharing, head_size) in [(1, 1, 1), (2, 3, 10), (3, 1, 64), (1, 7, 80), (1, 2, 136)] {
-            let layout = CacheLayout { dtype, heads, head_size };
-            let [keys, values] = ["k", "v"].map(|name| random(name, dtype, TOKENS * heads, head_size));
-            let [key_pages, value_pages] = [&keys, &values].map(|rows| {
-                let mut pages = poisoned(5 * layout.page_bytes());
-                for (index, row) in rows.iter().enumerate() {
-                    let (page, token) =
-                        (page_table[1 + index / heads / PAGE_TOKENS], index / heads % PAGE_TOKENS);
-                    let bytes = cached_bytes(layout, page as usize, index % heads, token..token + 1);
-                    convert::narrow(dtype, row, pages.get_mut(bytes));
-                }
-                pages
-            });
+            let sequence = Sequence::new(instructions, CacheLayout { dtype, heads, head_size }, sharing);
+            for window in [usize::MAX, 100, 1] {
+                let expected =
+                    ranges.iter().cloned().flatten().flat_map(|at| sequence.expected(at, window)).collect();
+                let error =
+                    relative_error(&vec![sequence.attend(&ranges, window, &mut threads)], &vec![expected]);
+                assert!(error < 2e-6, "{error} for {:?} with {instructions:?}", sequence.layout);
+            }
+        }
+    }
+}
 
-            let spans = [(5..8, 0), (8..21, 58), (21..22, 127), (22..24, TOKENS - 2)]
-                .map(|(rows, position)| Span { rows, position, first_page: 1 });
-            let positions: Vec<usize> =
-                spans.iter().flat_map(|span| (span.position..).take(span.rows.len())).collect();
-            let query_heads = heads * sharing;
-            let queries = random("q", dtype, positions.len() * query_heads, head_size);
-            let expected = queries.iter().enumerate().flat_map(|(index, query)| {
-                let (position, head) = (positions[index / query_heads], index % query_heads / sharing);
-                let weight =
-                    |token: usize| (dot(query, &keys[token * heads + head]) * f64::from(scale)).exp();
-                let weights: Vec<f64> = (0..=position).map(weight).collect();
-                let (total, values) = (weights.iter().sum::<f64>(), values[head..].iter().step_by(heads));
-                (0..head_size).map(move |col| {
-                    let terms =
-                        weights.iter().zip(values.clone()).map(|(w, value)| w * f64::from(value[col]));
-                    (terms.sum::<f64>() / total) as f32
-                })
-            });
-
-            let mut out = poisoned(queries.len() * head_size * 4);
-            let (keys, values) = (&key_pages, &value_pages);
-            let attention = Attention {
-                layout,
-                keys,
-                values,
-                page_table: &page_table,
-                scale,
-                window: usize::MAX,
-                query_heads,
-            };
-            attention.run(&spans, &queries.concat(), &mut out, &mut threads);
-            let actual = out.get(0..queries.len() * head_size).to_vec();
-            assert!(relative_error(&vec![actual], &vec![expected.collect()]) < 2e-6, "{layout:?}");
+#[test]
+fn neither_spans_nor_threads_change_a_bit_of_attention() {
+    let [mut one, mut several] = [1, 4].map(|count| Threads::new(count, true).unwrap());
+    for (instructions, dtype) in variants() {
+        let sequence = Sequence::new(instructions, CacheLayout { dtype, heads: 2, head_size: 24 }, 2);
+        for window in [usize::MAX, 250, 60] {
+            let positions = 500..524;
+            let together = sequence.attend(std::slice::from_ref(&positions), window, &mut one);
+            let alone =
+                |at: usize| sequence.attend(std::slice::from_ref(&(at..at + 1)), window, &mut several);
+            assert_eq!(positions.flat_map(alone).collect::<Vec<_>>(), together);
         }
     }
 }

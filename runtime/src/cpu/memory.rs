@@ -1,14 +1,16 @@
 //! The weights, the arena and the KV pool.
 
 use anyhow::{Result, ensure};
-use ingot_cpu_kernels::Buffer;
-use ingot_cpu_kernels::linear::PackedMatrix;
-use ingot_ir::Plan;
-use ingot_ir::plan::{CacheLayout, PAGE_TOKENS, Recipe};
+use ingot_cpu_kernels::attention::{Cache, Role};
+use ingot_cpu_kernels::linear::{PackedMatrix, Packing};
+use ingot_cpu_kernels::{Buffer, InstructionSet};
+use ingot_ir::plan::{PAGE_TOKENS, Place, Recipe};
+use ingot_ir::{Op, Plan, Type};
 use ingot_models::Weights;
 use rayon::prelude::*;
 use sysinfo::System;
 
+use super::frame::Argument;
 use crate::step::PoolOptions;
 
 /// The default pool, unless one sequence needs more.
@@ -29,20 +31,15 @@ pub struct Weight {
     pub first_row: Vec<f32>,
 }
 
-pub struct Cache {
-    pub layout: CacheLayout,
-    pub pages: Buffer,
-}
-
 impl Memory {
     pub fn new(plan: &Plan, weights: &Weights, pages: usize, poison: bool) -> Result<Self> {
-        let cache = |&layout: &CacheLayout| {
-            Ok(Cache { layout, pages: allocate(pages * layout.page_bytes(), poison)? })
-        };
+        let caches: Vec<_> = plan.caches.iter().copied().zip(cache_roles(plan)?).collect();
+        let sizes: Vec<usize> = plan.weights.iter().map(|recipe| packing(recipe.ty).bytes()).collect();
+        let recipes = plan.weights.par_iter().zip(Buffer::several(&sizes)?);
         Ok(Self {
-            arena: allocate(plan.arena_bytes, poison)?,
-            caches: plan.caches.iter().map(cache).collect::<Result<_>>()?,
-            weights: plan.weights.par_iter().map(|recipe| load(recipe, weights)).collect::<Result<_>>()?,
+            arena: Buffer::new(plan.arena_bytes, poison)?,
+            caches: Cache::pool(InstructionSet::best(), &caches, pages, poison)?,
+            weights: recipes.map(|(recipe, buffer)| load(recipe, weights, buffer)).collect::<Result<_>>()?,
         })
     }
 
@@ -53,20 +50,36 @@ impl Memory {
     }
 }
 
-pub fn allocate(bytes: usize, poison: bool) -> Result<Buffer> {
-    let mut buffer = Buffer::new(bytes)?;
-    if poison {
-        buffer.poison();
-    }
-    Ok(buffer)
+pub fn packing(weight: Type) -> Packing {
+    Packing::new(InstructionSet::best(), weight.dtype, weight.fixed_rows().unwrap_or(1), weight.cols)
 }
 
-fn load(recipe: &Recipe, weights: &Weights) -> Result<Weight> {
-    let (ty, rows) = (recipe.ty, recipe.ty.fixed_rows().unwrap_or(1));
-    let matrix = PackedMatrix::new(ty.dtype, rows, ty.cols, &|rows, into| weights.read(recipe, rows, into))?;
-    let mut first_row = vec![0.0; ty.cols];
-    matrix.read_row(0, &mut first_row);
+fn load(recipe: &Recipe, weights: &Weights, buffer: Buffer) -> Result<Weight> {
+    let matrix =
+        PackedMatrix::new(packing(recipe.ty), buffer, &|rows, into| weights.read(recipe, rows, into))?;
+    let mut first_row = vec![0.0; recipe.ty.cols];
+    matrix.read_row(0, 0, &mut first_row);
     Ok(Weight { matrix, first_row })
+}
+
+/// What attention reads each cache as, which decides how its pages are laid out.
+fn cache_roles(plan: &Plan) -> Result<Vec<Role>> {
+    let mut roles = vec![None; plan.caches.len()];
+    for call in plan.schedules.iter().flat_map(|schedule| &schedule.calls) {
+        let kernel = &plan.kernels[call.kernel];
+        let Some(attention) = kernel.anchor().filter(|&anchor| kernel[anchor].op != Op::Linear) else {
+            continue;
+        };
+        for (&operand, role) in kernel[attention].operands[1..].iter().zip([Role::Keys, Role::Values]) {
+            if let Place::Cache(index) = call.arguments[Argument::of(kernel, operand)?.index] {
+                ensure!(
+                    *roles[index].get_or_insert(role) == role,
+                    "cache {index} holds both keys and values"
+                );
+            }
+        }
+    }
+    Ok(roles.into_iter().map(|role| role.unwrap_or(Role::Values)).collect())
 }
 
 /// What this process could still take, as far as the system tells.
@@ -110,6 +123,7 @@ pub fn pool_pages(plan: &Plan, options: PoolOptions, available: usize) -> Result
 #[cfg(test)]
 mod tests {
     use ingot_ir::DType;
+    use ingot_ir::plan::CacheLayout;
 
     use super::*;
 

@@ -1,11 +1,15 @@
 //! Runs any target's plan on the CPU, with that plan's own fusions and arena.
 
+mod attend;
 mod batch;
 mod check;
+mod frame;
 mod kernel;
+mod matmul;
 mod memory;
 mod program;
 mod sample;
+mod staging;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -18,9 +22,9 @@ use ingot_ir::plan::Schedule;
 use ingot_models::Weights;
 
 use self::batch::Batch;
-use self::kernel::{Kernel, Staging};
+use self::frame::Frame;
+use self::kernel::{Kernel, Workspace};
 use self::memory::Memory;
-use self::program::Frame;
 pub use self::sample::sample;
 use crate::inspect::Inspect;
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
@@ -31,7 +35,7 @@ pub struct CpuExecutor {
     schedules: Vec<Schedule>,
     kernels: Vec<Kernel>,
     memory: Memory,
-    staging: Staging,
+    workspace: Workspace,
     threads: Threads,
     batch: Batch,
     unfinished: VecDeque<Step>,
@@ -48,6 +52,7 @@ impl CpuExecutor {
         weights.check(&plan.weights)?;
         let kernels: Vec<Kernel> = plan.kernels.iter().map(Kernel::new).collect::<Result<_>>()?;
         let pages = memory::pool_pages(&plan, pool, memory::available_bytes())?;
+        let threads = Threads::new(thread::available_parallelism().map_or(1, usize::from), pool.poison)?;
         Ok(Self {
             capacity: Capacity {
                 buckets: plan.buckets(),
@@ -56,8 +61,8 @@ impl CpuExecutor {
                 vocabulary: plan.vocabulary,
             },
             memory: Memory::new(&plan, &weights, pages, pool.poison)?,
-            staging: Staging::new(&kernels, pool.poison)?,
-            threads: Threads::new(thread::available_parallelism().map_or(1, usize::from), pool.poison)?,
+            workspace: Workspace::new(&kernels, threads.count(), pool.poison)?,
+            threads,
             schedules: plan.schedules,
             kernels,
             batch: Batch::default(),
@@ -87,7 +92,7 @@ impl Executor for CpuExecutor {
         self.batch.fill(&step, &self.sampled);
         for call in &schedule.calls {
             let frame = Frame { call, batch: &self.batch, memory };
-            self.kernels[call.kernel].run(frame, &mut self.staging, &mut self.threads);
+            self.kernels[call.kernel].run(frame, &mut self.workspace, &mut self.threads);
         }
 
         let slots = vec![OnceLock::new(); step.outputs.len()];
@@ -115,7 +120,11 @@ impl Inspect for CpuExecutor {
     }
 
     fn read_cache(&self, cache: usize, offset: usize, into: &mut [u8]) -> Result<()> {
-        into.copy_from_slice(self.memory.caches[cache].pages.get(offset..offset + into.len()));
+        self.memory.caches[cache].read(offset, into);
         Ok(())
     }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
