@@ -105,7 +105,8 @@ impl PackedMatrix {
         }
     }
 
-    /// Fills `sums` with the products of as many rows of `x` as it holds, and [`Packing::whole_panels`] of this.
+    /// Multiplies some of this matrix's [whole panels](Packing::whole_panels) by as many rows of `x` as
+    /// `sums` has room for.
     pub fn multiply(&self, x: Strided, rows: Range<usize>, sums: &mut [f32]) {
         let packing @ Packing { instructions, dtype, block_cols, .. } = self.packing;
         let x_rows = sums.len() / rows.len();

@@ -12,8 +12,8 @@ use super::staging::Layout;
 
 pub struct Kernel {
     rows: Rows,
-    /// Stores what does not follow from the anchor, such as the keys that it will attend to. The anchor's prologue
-    /// recomputes whatever the two share, which is cheap beside the anchor.
+    /// Stores what does not follow from the anchor, such as the keys that it will attend to. The anchor's
+    /// prologue recomputes whatever the two share, which is cheap beside the anchor.
     unanchored: Program,
     anchor: Option<Anchor>,
 }

@@ -1,7 +1,7 @@
 //! Shares out a `linear` among the threads.
 //!
-//! A task takes a *band* of rows and a *stretch* of the product's columns from its prologue to its epilogue, so
-//! that neither the widened input nor the sums leave the core.
+//! A task takes a *band* of rows and a *stretch* of the product's columns from its prologue to its epilogue,
+//! so that neither the widened input nor the sums leave the core.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -99,7 +99,7 @@ impl Matmul {
         });
     }
 
-    /// The edge between parts that is nearest to one of an epilogue's columns, among those that waste no work.
+    /// The edge between parts that is nearest to one of an epilogue's columns, and wastes no work.
     fn nearest_part(&self, epilogue: &Program, col: usize) -> usize {
         let (cols, parts, grain) = (epilogue.tapped_cols(), epilogue.parts, self.packing.grain());
         if col >= cols {

@@ -64,7 +64,7 @@ impl Product<'_> {
                 Place { first_row: 0, panels, prefetch_start: self.lookahead.unwrap_or(0), prefetch_step };
             for tile in 0..tiles {
                 let rows = least_rows + usize::from(tile < taller_tiles);
-                // SAFETY: the product fits, the tiles' rows add up to its own, and each panel is below `count`.
+                // SAFETY: the product fits, the tiles' rows add up to its own, and each panel exists.
                 unsafe {
                     match rows {
                         _ if const { ROWS < TILE_ROWS } => {
