@@ -37,6 +37,7 @@ pub fn generate(plan: &Plan, target: &Target, choose: Chooser) -> Result<Generat
         let code = generator.schedule(schedule)?;
         generator.code.schedules.push(code);
     }
+    generator.code.settle = generator.launch(Sampling::settle());
     let sources =
         generator.indices.into_iter().sorted_by_key(|(_, index)| *index).map(|(text, _)| text).collect();
     Ok(Generated { sources, code: generator.code })

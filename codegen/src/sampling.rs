@@ -42,6 +42,13 @@ impl Sampling {
         Self { text: text.concat(), scan_blocks }
     }
 
+    /// A source of its own, which is the same for every model.
+    pub fn settle() -> Source {
+        let text = "#include \"speculation.cuh\"\n\nextern \"C\" __global__ __launch_bounds__(32)\n\
+                    void settle(const __grid_constant__ Settling step) { settle_lanes(step); }\n";
+        Source { text: text.into(), launch: launch("settle", 1, 32) }
+    }
+
     pub fn preamble(&self, bucket: Bucket) -> Source {
         self.source("resolve", bucket.tokens.div_ceil(THREADS), THREADS)
     }
@@ -63,8 +70,10 @@ impl Sampling {
     }
 
     fn source(&self, entry: &str, blocks: usize, threads: usize) -> Source {
-        let launch =
-            Launch { entry: entry.into(), grid: [blocks, 1], threads, cluster: 1, ..Launch::default() };
-        Source { text: self.text.clone(), launch }
+        Source { text: self.text.clone(), launch: launch(entry, blocks, threads) }
     }
+}
+
+fn launch(entry: &str, blocks: usize, threads: usize) -> Launch {
+    Launch { entry: entry.into(), grid: [blocks, 1], threads, cluster: 1, ..Launch::default() }
 }

@@ -11,6 +11,8 @@ pub struct DeviceCode {
     pub cubins: Vec<Vec<u8>>,
     /// One for each of the plan's schedules.
     pub schedules: Vec<ScheduleCode>,
+    /// Settles a speculative step's lanes before it runs, with a block for each.
+    pub settle: Launch,
     /// Whether the kernels are tuned to start before their predecessors end.
     pub overlaps: bool,
     /// Sampling's working memory.

@@ -1,5 +1,6 @@
 //! Ingot's hand-written CUDA kernels, as the headers that generated sources include.
 
+pub mod speculation;
 pub mod step;
 
 macro_rules! headers {
@@ -24,6 +25,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "ptx.cuh",
     "rows.cuh",
     "sampling.cuh",
+    "speculation.cuh",
     "step.cuh",
     "values.cuh",
 ];
