@@ -8,4 +8,5 @@ pub mod engine;
 pub mod inspect;
 pub mod request;
 pub mod scheduler;
+pub mod speculation;
 pub mod step;

@@ -5,6 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use ingot_ir::{Bucket, Phase};
 
+use crate::speculation::{Lane, Speculation, Verdict};
+
 /// The most alternatives that one output can report.
 pub const MAX_TOP_LOGPROBS: usize = 32;
 
@@ -15,11 +17,21 @@ pub const MAX_EDITS: usize = 1 << 20;
 pub trait Executor: Send {
     fn capacity(&self) -> &Capacity;
 
+    /// Only an executor that speculates may be given a step with lanes.
+    fn speculation(&self) -> Option<&Speculation> {
+        None
+    }
+
     /// Starts a step, and may return before it ends. At most two steps may be unfinished.
     fn launch(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest unfinished step, and returns a sample for each of its outputs.
     fn finish(&mut self) -> Result<Vec<Sample>>;
+
+    /// One for each lane of the step that finished last.
+    fn verdicts(&self) -> &[Verdict] {
+        &[]
+    }
 
     /// The logits of the last step, a row for each output, when no step is unfinished. For checking
     /// accuracy: rows with edits or masks may hold either the raw or the edited values.
@@ -65,6 +77,10 @@ pub struct Step {
     pub edits: Vec<Edit>,
     /// Bit sets of allowed tokens, each `vocabulary.div_ceil(32)` words long, lowest bit first.
     pub masks: Vec<u32>,
+    /// In the order of their chunks.
+    pub lanes: Vec<Lane>,
+    /// The draft model's steps, which run first.
+    pub drafting: Vec<Step>,
 }
 
 impl Step {
@@ -72,6 +88,22 @@ impl Step {
     pub fn phase(&self) -> Phase {
         let tokens = self.tokens.len();
         if self.chunks.len() == tokens && self.outputs.len() == tokens { Phase::Decode } else { Phase::Mixed }
+    }
+
+    /// The tokens of lanes, less each one's first. A bucket counts each as one more sequence.
+    pub fn extra_lane_tokens(&self) -> usize {
+        self.lanes.iter().map(|lane| self.chunks[lane.chunk].rows.len() - 1).sum()
+    }
+
+    pub fn push_chunk(&mut self, tokens: impl Iterator<Item = Token>, position: usize, pages: &[u32]) {
+        let (first_row, first_page) = (self.tokens.len(), self.pages.len());
+        self.tokens.extend(tokens);
+        self.pages.extend_from_slice(pages);
+        self.chunks.push(Chunk {
+            rows: first_row..self.tokens.len(),
+            position,
+            pages: first_page..self.pages.len(),
+        });
     }
 }
 
@@ -82,6 +114,11 @@ pub enum Token {
     Sampled {
         output: u32,
     },
+}
+
+impl Token {
+    /// Holds the place of a token in a [`Lane`].
+    pub const UNSETTLED: Self = Self::Known(0);
 }
 
 /// Consecutive tokens of one sequence. A decode is a chunk of one.
@@ -126,7 +163,7 @@ pub struct Draw {
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
-    /// A well-mixed hash of the sequence's seed and position.
+    /// From [`draw_key`].
     pub key: u64,
 }
 
@@ -134,6 +171,19 @@ impl Default for Draw {
     fn default() -> Self {
         Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0 }
     }
+}
+
+/// A well-mixed hash of a sequence's seed and the position that a token is drawn for.
+pub fn draw_key(seed: u64, position: usize) -> u64 {
+    mix(mix(seed).wrapping_add(position as u64))
+}
+
+/// One round of splitmix64.
+fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
 }
 
 /// Changes one logit: a positive one is divided by `penalty` and any other multiplied, then `bias` is added.
@@ -149,6 +199,13 @@ pub struct Sample {
     /// `None` if a logit was NaN or +∞, or every one was −∞. A [`Token::Sampled`] then reads as token 0.
     pub token: Option<u32>,
     pub logprobs: Option<Logprobs>,
+}
+
+impl Sample {
+    /// The token as a later step reads it.
+    pub fn fed_back(&self) -> u32 {
+        self.token.unwrap_or(0)
+    }
 }
 
 /// Logprobs of the raw logits, before edits, masks and temperature.

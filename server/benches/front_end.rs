@@ -32,7 +32,7 @@ fn main() -> Result<()> {
 /// Building a step of decodes and committing the one before it, as the engine does.
 fn time_scheduling() -> Result<()> {
     let mut model = IdleModel::new(BATCH, || Ok(()));
-    let mut scheduler = Scheduler::new(model.capacity(), true)?;
+    let mut scheduler = Scheduler::new(model.capacity(), None, true)?;
     for arrival in 0..BATCH as u64 {
         let prompt = (0..PROMPT).map(|_| fastrand::u32(..320)).collect();
         let request = Request { prompt, max_tokens: TOKENS, ..Request::default() };
@@ -45,7 +45,7 @@ fn time_scheduling() -> Result<()> {
         let is_full_decode = batch.step.tokens.len() == BATCH && batch.draws == BATCH;
         model.launch(&batch.step)?;
         if scheduler.steps_in_flight() == 2 {
-            scheduler.commit(model.finish()?);
+            scheduler.commit(model.finish()?, &[]);
             scheduler.events().for_each(drop);
         }
         times.extend(is_full_decode.then(|| start.elapsed()));

@@ -120,6 +120,12 @@ impl PinnedMemory {
         self.pointer.raw as u64
     }
 
+    /// The owner must first have waited for the device to finish writing this memory.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the allocation has this length, and the driver maps it in as initialised pages.
+        unsafe { std::slice::from_raw_parts(self.pointer.raw.cast(), self.bytes) }
+    }
+
     /// The owner must first have waited for the device to finish with this memory.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the allocation has this length, and the driver maps it in as initialised pages.

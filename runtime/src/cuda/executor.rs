@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaEvent, CudaStream};
 use ingot_ir::launch::DeviceCode;
 use ingot_ir::{Phase, Plan};
+use ingot_kernels::speculation::{Lane, Settling};
 use ingot_kernels::step as device;
 use ingot_models::Weights;
 
@@ -17,7 +18,7 @@ use super::graphs::Graphs;
 use super::prefixes::{SharedPrefix, shared_prefixes};
 use super::residents::Residents;
 use super::staging::{self, Layout};
-use super::{Gpu, LaunchOptions};
+use super::{Gpu, LaunchOptions, lanes};
 use crate::inspect::Inspect;
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
 
@@ -30,7 +31,8 @@ pub struct CudaExecutor {
     graphs: Graphs,
     /// By bucket: the step buffer's layout, and the arena offset of the logits.
     layouts: Vec<(Layout, usize)>,
-    idle: Vec<Slot>,
+    /// They take turns, and so do their step buffers.
+    idle: VecDeque<Slot>,
     unfinished: VecDeque<Slot>,
     /// The last step's bucket and outputs.
     last: (usize, usize),
@@ -48,9 +50,31 @@ struct Slot {
     done: CudaEvent,
 }
 
+/// What an executor's steps are for.
+pub enum Role {
+    Target,
+    /// They have no edits or masks, and this many of them may be unfinished on the target's stream.
+    Draft {
+        stream: Arc<CudaStream>,
+        steps: usize,
+    },
+}
+
 impl CudaExecutor {
     /// Loads the weights, captures every bucket, and runs each once, so that no later step is slow.
     pub fn new(
+        gpu: Gpu,
+        plan: &Plan,
+        code: &DeviceCode,
+        weights: &Weights,
+        pool: PoolOptions,
+        launch: LaunchOptions,
+    ) -> Result<Self> {
+        Self::in_role(Role::Target, gpu, plan, code, weights, pool, launch)
+    }
+
+    pub fn in_role(
+        role: Role,
         gpu: Gpu,
         plan: &Plan,
         code: &DeviceCode,
@@ -64,13 +88,19 @@ impl CudaExecutor {
         let buckets = plan.buckets();
         let most_outputs = buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
 
-        let stream = gpu.context.new_stream()?;
+        let (stream, steps, description_bytes) = match role {
+            Role::Target => (gpu.context.new_stream()?, STEPS_IN_FLIGHT, sizes.step_buffer),
+            Role::Draft { stream, steps } => {
+                let bytes = layouts.iter().map(|(layout, _)| layout.most_unedited_bytes(pool.context));
+                (stream, steps, bytes.max().unwrap_or(0))
+            }
+        };
         let residents = Arc::new(Residents::new(&gpu, plan, &sizes, weights, pool, &stream)?);
-        let slot = |buffer| {
+        let slot = |index| {
             Ok(Slot {
-                buffer,
+                buffer: index % STEPS_IN_FLIGHT,
                 uploaded: gpu.context.new_event(None)?,
-                description: PinnedMemory::new(&gpu.context, sizes.step_buffer)?,
+                description: PinnedMemory::new(&gpu.context, description_bytes)?,
                 reports: PinnedMemory::new(&gpu.context, most_outputs * size_of::<device::Report>())?,
                 alternatives: Vec::new(),
                 done: gpu.context.new_event(None)?,
@@ -84,7 +114,7 @@ impl CudaExecutor {
                 vocabulary: plan.vocabulary,
             },
             graphs: Graphs::new(plan, code, residents.clone(), launch, &stream)?,
-            idle: (0..STEPS_IN_FLIGHT).map(slot).collect::<Result<_>>()?,
+            idle: (0..steps).map(slot).collect::<Result<_>>()?,
             unfinished: VecDeque::new(),
             last: (0, 0),
             stream,
@@ -98,6 +128,68 @@ impl CudaExecutor {
             (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.finish().map(drop))?;
         }
         Ok(executor)
+    }
+
+    /// The role of a model that draws up to `most_drafts` drafts for each of this executor's steps.
+    pub fn draft_role(&self, most_drafts: usize) -> Role {
+        // One more step reads what that model has missed.
+        Role::Draft { stream: self.stream.clone(), steps: STEPS_IN_FLIGHT * (most_drafts + 1) }
+    }
+
+    pub(super) fn stream(&self) -> &CudaStream {
+        &self.stream
+    }
+
+    /// Where each step leaves its tokens.
+    pub(super) fn sampled_address(&self) -> u64 {
+        self.residents.common_addresses(0).sampled
+    }
+
+    /// Launches a step that may have lanes.
+    ///
+    /// # Safety
+    /// The arrays of `sources` that lie outside a step buffer must outlive the step, and hold all that its lanes name.
+    pub(super) unsafe fn launch_settled(&mut self, step: &Step, sources: Settling) -> Result<()> {
+        if step.lanes.is_empty() {
+            return self.launch(step);
+        }
+        let packed = Vec::from_iter(step.lanes.iter().map(|lane| lanes::pack(lane, step)));
+        self.enqueue(&lanes::with_lanes_split(step), Some((&packed, sources)))
+    }
+
+    fn enqueue(&mut self, step: &Step, lanes: Option<(&[Lane], Settling)>) -> Result<()> {
+        self.stream.context().bind_to_thread()?;
+        let mut slot = self.idle.pop_front().context("too many steps are already unfinished")?;
+        let buffer = &self.residents.step_buffers[slot.buffer];
+        let (bucket, prefixes) = self.bucket_and_prefixes(step);
+        let (layout, _) = self.layouts[bucket];
+        let description = slot.description.bytes_mut();
+        let mut bytes = layout.pack(step, &prefixes, description, buffer.address(), slot.reports.address());
+        let settling = lanes.map(|(lanes, sources)| {
+            let place = staging::append_lanes(lanes, description, bytes);
+            bytes = place.end;
+            (layout.settling(sources, buffer.address(), place.start), lanes.len())
+        });
+        // A draft model has more unfinished steps than step buffers.
+        if let Some(reader) = self.unfinished.iter().rfind(|other| other.buffer == slot.buffer) {
+            self.uploads.wait(&reader.done)?;
+        }
+        buffer.upload(0, &slot.description, bytes, &self.uploads)?;
+        slot.uploaded.record(&self.uploads)?;
+        self.stream.wait(&slot.uploaded)?;
+        if let Some((settling, lanes)) = settling {
+            // SAFETY: the step buffer is resident, and the caller of `launch_settled` vouches for the rest.
+            unsafe { self.graphs.settle(&settling, lanes, &self.stream)? };
+        }
+        self.graphs.run(bucket, slot.buffer, &self.stream)?;
+        slot.done.record(&self.stream)?;
+
+        let alternatives =
+            step.outputs.iter().map(|output| Some(output.logprobs?.min(self.capacity.vocabulary)));
+        slot.alternatives = alternatives.collect();
+        self.unfinished.push_back(slot);
+        self.last = (bucket, step.outputs.len());
+        Ok(())
     }
 
     /// Only a mixed bucket has the kernel that reads a shared prefix once, so a decode step that gains enough
@@ -159,30 +251,7 @@ impl Executor for CudaExecutor {
     }
 
     fn launch(&mut self, step: &Step) -> Result<()> {
-        self.stream.context().bind_to_thread()?;
-        let mut slot = self.idle.pop().context("two steps are already unfinished")?;
-        let buffer = &self.residents.step_buffers[slot.buffer];
-        let (bucket, prefixes) = self.bucket_and_prefixes(step);
-        let (layout, _) = self.layouts[bucket];
-        let bytes = layout.pack(
-            step,
-            &prefixes,
-            slot.description.bytes_mut(),
-            buffer.address(),
-            slot.reports.address(),
-        );
-        buffer.upload(0, &slot.description, bytes, &self.uploads)?;
-        slot.uploaded.record(&self.uploads)?;
-        self.stream.wait(&slot.uploaded)?;
-        self.graphs.run(bucket, slot.buffer, &self.stream)?;
-        slot.done.record(&self.stream)?;
-
-        let alternatives =
-            step.outputs.iter().map(|output| Some(output.logprobs?.min(self.capacity.vocabulary)));
-        slot.alternatives = alternatives.collect();
-        self.unfinished.push_back(slot);
-        self.last = (bucket, step.outputs.len());
-        Ok(())
+        self.enqueue(step, None)
     }
 
     fn finish(&mut self) -> Result<Vec<Sample>> {
@@ -194,7 +263,7 @@ impl Executor for CudaExecutor {
             .zip(&slot.alternatives)
             .map(|(report, &count)| staging::unpack(report, count))
             .collect();
-        self.idle.push(slot);
+        self.idle.push_back(slot);
         Ok(samples)
     }
 

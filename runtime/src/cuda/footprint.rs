@@ -61,6 +61,18 @@ impl Footprint {
         all.map(|bytes| bytes.next_multiple_of(BLOCK_BYTES)).sum()
     }
 
+    /// What KV pools may take of a card on which models take `model_bytes`, and leave `free_bytes`.
+    pub(super) fn pool_bytes(
+        model_bytes: usize,
+        options: PoolOptions,
+        card_bytes: usize,
+        free_bytes: usize,
+    ) -> usize {
+        let share = (card_bytes as f64 * options.gpu_memory_utilization) as usize;
+        let available = share.saturating_sub(model_bytes).min(free_bytes).saturating_sub(Self::DRIVER_BYTES);
+        options.bytes.unwrap_or(available)
+    }
+
     /// The pages of the KV pool on a card of `card_bytes`, of which `free_bytes` are left after all this.
     pub fn pool_pages(
         &self,
@@ -69,9 +81,7 @@ impl Footprint {
         card_bytes: usize,
         free_bytes: usize,
     ) -> Result<usize> {
-        let share = (card_bytes as f64 * options.gpu_memory_utilization) as usize;
-        let available = share.saturating_sub(self.bytes()).min(free_bytes).saturating_sub(Self::DRIVER_BYTES);
-        let bytes = options.bytes.unwrap_or(available);
+        let bytes = Self::pool_bytes(self.bytes(), options, card_bytes, free_bytes);
         let most_heads = plan.caches.iter().map(|cache| cache.heads).max().unwrap_or(1);
         let pages = (bytes / plan.page_bytes().max(1)).min(MOST_ROWS / (most_heads * PAGE_TOKENS));
         ensure!(

@@ -6,6 +6,9 @@ use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, result, sys};
 use ingot_ir::Target;
 
+use super::Footprint;
+use crate::step::PoolOptions;
+
 /// The first CUDA to have every instruction and call that Ingot uses.
 const OLDEST_DRIVER: i32 = 12_080;
 
@@ -57,6 +60,12 @@ impl Gpu {
 
     pub fn memory_bytes(&self) -> usize {
         self.memory_bytes
+    }
+
+    /// What the KV pools of these models may take together, before any is loaded.
+    pub fn pool_bytes(&self, models: &[Footprint], options: PoolOptions) -> Result<usize> {
+        let taken = models.iter().map(Footprint::bytes).sum();
+        Ok(Footprint::pool_bytes(taken, options, self.memory_bytes, self.free_bytes()?.saturating_sub(taken)))
     }
 
     pub(super) fn free_bytes(&self) -> Result<usize> {

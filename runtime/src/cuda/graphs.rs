@@ -7,6 +7,7 @@ use cudarc::driver::CudaStream;
 use ingot_ir::Plan;
 use ingot_ir::launch::{DeviceCode, Launch, ScheduleCode, TensorMap};
 use ingot_ir::plan::{Call, PAGE_TOKENS, Place, Schedule};
+use ingot_kernels::speculation::Settling;
 use ingot_kernels::step as device;
 use itertools::Itertools;
 
@@ -34,6 +35,7 @@ pub struct Graphs {
     /// By bucket, and then by step buffer.
     steps: Vec<BoundStep>,
     modules: Vec<Module>,
+    settle: Launch,
     overlap: bool,
     /// The kernels point into these.
     _residents: Arc<Residents>,
@@ -75,8 +77,8 @@ impl Graphs {
             .cartesian_product(0..STEPS_IN_FLIGHT)
             .map(bind)
             .collect::<Result<_>>()?;
-        let mut graphs =
-            Self { steps, modules, overlap: options.overlap && code.overlaps, _residents: residents };
+        let (settle, overlap) = (code.settle.clone(), options.overlap && code.overlaps);
+        let mut graphs = Self { steps, modules, settle, overlap, _residents: residents };
         for index in (0..graphs.steps.len()).filter(|_| options.graphs) {
             graphs.steps[index].graph =
                 Some(Graph::capture(stream, || graphs.enqueue(&graphs.steps[index], stream))?);
@@ -91,6 +93,16 @@ impl Graphs {
     /// Enqueues the step that this step buffer describes.
     pub fn run(&self, bucket: usize, buffer: usize, stream: &CudaStream) -> Result<()> {
         self.enqueue(&self.steps[bucket * STEPS_IN_FLIGHT + buffer], stream)
+    }
+
+    /// Enqueues the kernel that settles this many lanes. It overlaps neither neighbour.
+    ///
+    /// # Safety
+    /// All that `settling` points at must outlive the kernel's run.
+    pub unsafe fn settle(&self, settling: &Settling, lanes: usize, stream: &CudaStream) -> Result<()> {
+        let launch = Launch { grid: [lanes, 1], ..self.settle.clone() };
+        // SAFETY: that struct is the kernel's one parameter, and the caller vouches for its addresses.
+        unsafe { self.modules[launch.cubin].launch(&launch, &[bytemuck::bytes_of(settling)], false, stream) }
     }
 
     fn enqueue(&self, step: &BoundStep, stream: &CudaStream) -> Result<()> {

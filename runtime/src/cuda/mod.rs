@@ -6,12 +6,15 @@ mod footprint;
 mod gpu;
 mod graphs;
 mod items;
+mod lanes;
 mod prefixes;
 mod residents;
+mod speculator;
 mod staging;
 mod upload;
 
-pub use executor::CudaExecutor;
+pub use executor::{CudaExecutor, Role};
 pub use footprint::Footprint;
 pub use gpu::Gpu;
 pub use graphs::LaunchOptions;
+pub use speculator::CudaSpeculator;

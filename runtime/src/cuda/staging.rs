@@ -1,9 +1,12 @@
 //! Packs a step into the one buffer that is uploaded before it runs, and unpacks its reports.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use ingot_ir::launch::AttentionWork;
 use ingot_ir::plan::PAGE_TOKENS;
 use ingot_ir::{Bucket, Input, Phase};
+use ingot_kernels::speculation::{Lane, Settling};
 use ingot_kernels::step as device;
 use itertools::Itertools;
 
@@ -58,8 +61,13 @@ impl Layout {
 
     /// The most that any step of this bucket packs into.
     pub fn most_bytes(&self, context: usize, vocabulary: usize) -> usize {
-        let words = self.bucket.outputs * (context.div_ceil(PAGE_TOKENS) + vocabulary.div_ceil(32));
-        self.pages + 4 * words + MAX_EDITS * size_of::<device::Edit>()
+        let masks = 4 * self.bucket.outputs * vocabulary.div_ceil(32);
+        self.most_unedited_bytes(context) + masks + MAX_EDITS * size_of::<device::Edit>()
+    }
+
+    /// The same for a step with no edits or masks.
+    pub fn most_unedited_bytes(&self, context: usize) -> usize {
+        self.pages + self.bucket.outputs * (4 * context.div_ceil(PAGE_TOKENS) + size_of::<Lane>()) + ALIGNMENT
     }
 
     pub fn input(&self, input: Input) -> usize {
@@ -82,6 +90,22 @@ impl Layout {
             members: at(self.members),
             pages: at(self.pages),
             ..common
+        }
+    }
+
+    /// `sources` with the arrays of a step buffer at `buffer`, whose lanes are at the offset `lanes`.
+    pub fn settling(&self, sources: Settling, buffer: u64, lanes: usize) -> Settling {
+        let at = |offset: usize| buffer + offset as u64;
+        Settling {
+            lanes: at(lanes),
+            header: buffer,
+            pages: at(self.pages),
+            token_ids: at(self.token_ids),
+            positions: at(self.positions),
+            slots: at(self.slots),
+            outputs: at(self.outputs),
+            decode_items: at(self.decode_items),
+            ..sources
         }
     }
 
@@ -139,6 +163,12 @@ impl Layout {
         write(into, 0, [header]);
         end
     }
+}
+
+/// Packs lanes after a step of `bytes`, and returns where they lie.
+pub fn append_lanes(lanes: &[Lane], into: &mut [u8], bytes: usize) -> Range<usize> {
+    let start = bytes.next_multiple_of(ALIGNMENT);
+    start..start + size_of::<Lane>() * write(into, start, lanes.iter().copied())
 }
 
 /// Returns how many items it wrote.

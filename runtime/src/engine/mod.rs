@@ -15,6 +15,7 @@ use tokio::sync::{Semaphore, SetOnce, mpsc as updates};
 use self::worker::{Client, Command, Worker};
 use crate::request::{Event, InvalidRequest, Request};
 use crate::scheduler::{Batch, Load, Scheduler, Sequence, SequenceId};
+use crate::speculation::Verdict;
 use crate::step::{Capacity, Executor};
 
 /// How many updates a sequence may have unread before it is cancelled.
@@ -32,6 +33,7 @@ pub struct EngineOptions {
 /// Watches the engine from the engine's own thread, so it must be quick.
 pub trait Observer: Send + Sync {
     fn launched(&self, batch: &Batch, bucket: Bucket);
+    fn checked_drafts(&self, _verdict: &Verdict) {}
     fn load_changed(&self, load: Load);
 }
 
@@ -80,7 +82,7 @@ impl Engine {
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
         let capacity = executor.capacity().clone();
-        let scheduler = Scheduler::new(&capacity, options.prefix_caching)?;
+        let scheduler = Scheduler::new(&capacity, executor.speculation(), options.prefix_caching)?;
         let seats = options.max_queued.saturating_add(scheduler.max_running()).min(Semaphore::MAX_PERMITS);
         let (commands, inbox) = mpsc::channel();
         let status = Arc::<Status>::default();

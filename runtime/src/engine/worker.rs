@@ -84,7 +84,9 @@ impl Worker {
                 (1, true) => {}
                 _ => {
                     let samples = self.status.on_device(|| self.executor.finish())?;
-                    self.scheduler.commit(samples);
+                    let verdicts = self.executor.verdicts();
+                    verdicts.iter().for_each(|verdict| self.observer.checked_drafts(verdict));
+                    self.scheduler.commit(samples, verdicts);
                     self.deliver()?;
                 }
             }

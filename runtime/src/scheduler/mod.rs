@@ -3,6 +3,8 @@
 //! Each step serves the running sequences, oldest first, and fills what is left from the queue. When pages run
 //! out, the youngest sequence goes back to the queue, so the oldest always advances.
 
+mod buckets;
+mod drafts;
 mod edits;
 mod pool;
 mod sequence;
@@ -10,12 +12,14 @@ mod sequence;
 use std::collections::{BTreeMap, VecDeque};
 use std::{mem, vec};
 
-use anyhow::{Context, Result};
-use ingot_ir::{Bucket, Phase};
+use anyhow::Result;
+use ingot_ir::Bucket;
 
+use self::drafts::Drafter;
 use self::pool::{Admission, Pool};
 pub use self::sequence::{Sequence, SequenceId};
 use crate::request::Event;
+use crate::speculation::{Drafts, Speculation, Verdict};
 use crate::step::{Capacity, Sample, Step};
 
 /// A step, and what the host knows about it.
@@ -24,7 +28,7 @@ pub struct Batch {
     pub step: Step,
     /// How many of the step's tokens belong to prompts.
     pub prompt_tokens: usize,
-    /// How many of the step's outputs draw a new token.
+    /// How many of the step's outputs are sure to draw a new token.
     pub draws: usize,
     /// The sequence behind each output.
     owners: Vec<SequenceId>,
@@ -32,13 +36,16 @@ pub struct Batch {
 
 impl Batch {
     fn clear(&mut self) {
-        let Step { bucket: _, tokens, chunks, pages, outputs, edits, masks } = &mut self.step;
+        let Step { bucket: _, tokens, chunks, pages, outputs, edits, masks, lanes, drafting } =
+            &mut self.step;
         tokens.clear();
         chunks.clear();
         pages.clear();
         outputs.clear();
         edits.clear();
         masks.clear();
+        lanes.clear();
+        drafting.clear();
         (self.prompt_tokens, self.draws) = (0, 0);
     }
 }
@@ -65,6 +72,7 @@ pub struct Scheduler {
     /// The mixed bucket that every step fits.
     largest: Bucket,
     pool: Pool,
+    drafter: Option<Drafter>,
     waiting: BTreeMap<SequenceId, Box<Sequence>>,
     /// Sorted by id.
     running: Vec<(SequenceId, Box<Sequence>)>,
@@ -76,12 +84,12 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(capacity: &Capacity, prefix_caching: bool) -> Result<Self> {
-        let mixed = capacity.buckets.iter().filter(|bucket| bucket.phase == Phase::Mixed);
+    pub fn new(capacity: &Capacity, speculation: Option<&Speculation>, prefix_caching: bool) -> Result<Self> {
         Ok(Self {
-            largest: *mixed.max().context("the plan has no bucket that can run a prompt")?,
+            largest: buckets::largest(&capacity.buckets)?,
             buckets: capacity.buckets.clone(),
             pool: Pool::new(capacity.pages, prefix_caching),
+            drafter: speculation.map(|speculation| Drafter::new(speculation, prefix_caching)).transpose()?,
             waiting: BTreeMap::new(),
             running: Vec::new(),
             in_flight: VecDeque::new(),
@@ -120,7 +128,7 @@ impl Scheduler {
     /// Forgets a sequence, if it has not finished already. Its outputs in flight are dropped.
     pub fn cancel(&mut self, id: SequenceId) {
         match self.position(id) {
-            Ok(index) => self.running.remove(index).1.release(&mut self.pool),
+            Ok(index) => drop(self.stop_running(index)),
             Err(_) => drop(self.waiting.remove(&id)),
         }
     }
@@ -139,6 +147,11 @@ impl Scheduler {
         }
         self.batch.clear();
         self.pool.start_step();
+        if let Some(drafter) = &mut self.drafter {
+            // Drafts leave the queue up to half of the free places.
+            let free = self.largest.outputs - self.running.len();
+            drafter.plan(&self.running, free - self.waiting.len().min(free.div_ceil(2)));
+        }
         let preemptions = self.preemptions;
         self.serve_running();
         if self.preemptions == preemptions {
@@ -147,14 +160,23 @@ impl Scheduler {
         if self.batch.step.chunks.is_empty() {
             return None;
         }
-        self.batch.step.bucket = smallest_bucket(&self.buckets, &self.batch.step);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.complete(&mut self.batch.step);
+        }
+        self.batch.step.bucket = buckets::smallest(&self.buckets, &self.batch.step);
         self.in_flight.push_back(mem::take(&mut self.batch.owners));
         Some(&self.batch)
     }
 
     /// Takes the results of the oldest step in flight.
-    pub fn commit(&mut self, samples: Vec<Sample>) {
-        for (id, sample) in self.in_flight.pop_front().into_iter().flatten().zip(samples) {
+    pub fn commit(&mut self, samples: Vec<Sample>, verdicts: &[Verdict]) {
+        let owners = self.in_flight.pop_front().unwrap_or_default();
+        verdicts.iter().for_each(|verdict| self.heed(owners[verdict.outputs.start], verdict));
+        let mut void = verdicts.iter().flat_map(Verdict::void_outputs).peekable();
+        for (output, (id, sample)) in owners.into_iter().zip(samples).enumerate() {
+            if void.next_if_eq(&output).is_some() {
+                continue;
+            }
             let Some(event) = self.find(id).and_then(|sequence| sequence.commit(sample)) else { continue };
             if event.is_last() {
                 self.cancel(id);
@@ -163,9 +185,19 @@ impl Scheduler {
         }
     }
 
+    fn heed(&mut self, id: SequenceId, verdict: &Verdict) {
+        if let Some(sequence) = self.find(id) {
+            sequence.rewind(verdict.void_outputs().len());
+        }
+        if let Some(drafter) = &mut self.drafter {
+            drafter.learn(id, verdict);
+        }
+    }
+
     fn may_schedule(&self) -> bool {
         match self.in_flight.len() {
             0 => true,
+            1 if self.drafter.as_ref().is_some_and(Drafter::prefers_to_wait) => false,
             // Sequences that need their history sit out every other step while the host runs ahead. When they
             // are the majority, waiting for each step costs less.
             1 => {
@@ -181,7 +213,7 @@ impl Scheduler {
         while let Some((_, sequence)) = self.running.get_mut(index) {
             if !sequence.is_ready() {
                 index += 1;
-            } else if sequence.reserve(&mut self.pool) {
+            } else if sequence.reserve(&mut self.pool, 0) {
                 // A long prefill leaves a row for each sequence after it.
                 let room = self.room(self.running.len() - index - 1);
                 self.add_chunk(index, room);
@@ -193,16 +225,23 @@ impl Scheduler {
     }
 
     fn preempt_youngest(&mut self) {
-        if let Some((id, mut sequence)) = self.running.pop() {
-            sequence.release(&mut self.pool);
-            self.waiting.insert(id, sequence);
-            self.preemptions += 1;
+        let sequence = self.stop_running(self.running.len() - 1);
+        self.submit(sequence);
+        self.preemptions += 1;
+    }
+
+    fn stop_running(&mut self, index: usize) -> Box<Sequence> {
+        let (id, mut sequence) = self.running.remove(index);
+        sequence.release(&mut self.pool);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.forget(id);
         }
+        sequence
     }
 
     fn admit_waiting(&mut self) {
-        let mut postponed = Vec::new();
-        while self.running.len() + postponed.len() < self.max_running()
+        let (places, mut postponed) = (self.max_running() - self.batch.step.extra_lane_tokens(), Vec::new());
+        while self.running.len() + postponed.len() < places
             && let room @ Room { tokens: 1.., outputs: 1.. } = self.room(0)
             && let Some(mut first) = self.waiting.first_entry()
         {
@@ -224,9 +263,27 @@ impl Scheduler {
     }
 
     fn add_chunk(&mut self, index: usize, room: Room) {
+        let drafts = self.drafts(index, room);
         let (_, sequence) = &mut self.running[index];
-        sequence.add_chunk(&mut self.batch, room);
+        match drafts {
+            Some((count, drafts)) => sequence.add_lane(&mut self.batch, count, drafts),
+            None if !sequence.has_room_for_edits(&self.batch.step, 1) => {}
+            // Only the executor will know how far the drafts in flight got.
+            None if sequence.drafts_in_flight() > 0 => sequence.add_lane(&mut self.batch, 0, Drafts::NONE),
+            None => sequence.add_chunk(&mut self.batch, room),
+        }
         sequence.publish(&mut self.pool);
+    }
+
+    /// The drafts that were planned for a sequence, if there is room for them.
+    fn drafts(&mut self, index: usize, room: Room) -> Option<(usize, Drafts)> {
+        let (drafter, (id, sequence)) = (self.drafter.as_mut()?, &mut self.running[index]);
+        let count = drafter.planned(*id).filter(|&count| {
+            count < room.tokens.min(room.outputs)
+                && sequence.has_room_for_edits(&self.batch.step, 1 + count)
+                && sequence.reserve(&mut self.pool, count)
+        })?;
+        Some((count, drafter.propose(sequence)?))
     }
 
     fn room(&self, reserved: usize) -> Room {
@@ -246,17 +303,4 @@ impl Scheduler {
             Err(_) => self.waiting.get_mut(&id).map(Box::as_mut),
         }
     }
-}
-
-/// Buckets order by phase and then size, so a decode bucket wins whenever one fits.
-fn smallest_bucket(buckets: &[Bucket], step: &Step) -> usize {
-    let (tokens, sequences, outputs) = (step.tokens.len(), step.chunks.len(), step.outputs.len());
-    let is_decode = step.phase() == Phase::Decode;
-    let fits = |bucket: &Bucket| {
-        (is_decode || bucket.phase == Phase::Mixed)
-            && tokens <= bucket.tokens
-            && sequences.max(outputs) <= bucket.outputs
-    };
-    let fitting = buckets.iter().enumerate().filter(|(_, bucket)| fits(bucket));
-    fitting.min_by_key(|&(_, bucket)| bucket).expect("every step fits the largest mixed bucket").0
 }

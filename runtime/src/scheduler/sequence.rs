@@ -1,12 +1,13 @@
 //! One request's progress, and its part in each step.
 
-use std::mem;
+use std::{iter, mem};
 
 use super::edits::Edits;
 use super::pool::{Admission, PageTable, Pool};
 use super::{Batch, Room};
 use crate::request::{Event, Finish, InvalidRequest, Request};
-use crate::step::{Capacity, Chunk, Draw, Logprobs, MAX_EDITS, Output, Sample, Step, Token};
+use crate::speculation::{Drafts, Lane};
+use crate::step::{Capacity, Draw, Logprobs, MAX_EDITS, Output, Sample, Step, Token, draw_key};
 
 /// Identifies a sequence, and orders it among the others: the least is served first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,7 +16,7 @@ pub struct SequenceId {
     arrival: u64,
 }
 
-/// A request that is known to be valid.
+/// A request that is known to be valid. Its counts assume that every draft in flight will be accepted.
 pub struct Sequence {
     id: SequenceId,
     /// Its prompt has moved to `tokens`.
@@ -71,9 +72,30 @@ impl Sequence {
         self.id
     }
 
+    pub(super) fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub(super) fn draws_in_flight(&self) -> usize {
+        self.draws_in_flight
+    }
+
+    /// While a step is being built, when no more than one other is in flight.
+    pub(super) fn drafts_in_flight(&self) -> usize {
+        self.draws_in_flight.saturating_sub(1)
+    }
+
     /// Counts the draws in flight too.
-    fn length(&self) -> usize {
+    pub(super) fn length(&self) -> usize {
         self.tokens.len() + self.draws_in_flight
+    }
+
+    /// None unless it is decoding, and its next draws all have the same edits and mask.
+    pub(super) fn most_drafts(&self) -> usize {
+        let drawn = self.length() - self.prompt_length;
+        let is_decoding = drawn > 0 && self.tokens.len() > 1 && self.scheduled + 1 == self.length();
+        let is_steady = !self.needs_history() && drawn >= self.request.min_tokens;
+        if is_decoding && is_steady { self.request.max_tokens.saturating_sub(drawn + 1) } else { 0 }
     }
 
     /// Whether a draw depends on the one before, which must then reach the host first.
@@ -98,6 +120,9 @@ impl Sequence {
 
     /// Takes pages for every token so far, so that a prefill never runs out halfway.
     pub(super) fn admit(&mut self, pool: &mut Pool, events: &mut Vec<(SequenceId, Event)>) -> Admission {
+        if self.drafts_in_flight() > 0 {
+            return Admission::NextStep;
+        }
         // A cached position yields no logits, so those that need them are computed again.
         let reusable = if self.is_scoring() { self.scored } else { self.tokens.len() - 1 };
         let length = self.length();
@@ -111,8 +136,8 @@ impl Sequence {
         admission
     }
 
-    pub(super) fn reserve(&mut self, pool: &mut Pool) -> bool {
-        let length = self.length();
+    pub(super) fn reserve(&mut self, pool: &mut Pool, drafts: usize) -> bool {
+        let length = self.length() + drafts;
         pool.grow(&mut self.pages, length)
     }
 
@@ -122,17 +147,25 @@ impl Sequence {
 
     pub(super) fn release(&mut self, pool: &mut Pool) {
         self.publish(pool);
-        pool.release(mem::replace(&mut self.pages, PageTable::new(self.request.cache_salt.clone())));
+        let empty = self.empty_table();
+        pool.release(mem::replace(&mut self.pages, empty));
         self.scheduled = 0;
+    }
+
+    pub(super) fn empty_table(&self) -> PageTable {
+        PageTable::new(self.request.cache_salt.clone())
+    }
+
+    /// A step's first draw always has room.
+    pub(super) fn has_room_for_edits(&self, step: &Step, draws: usize) -> bool {
+        let bans = self.request.stop_tokens.len() + self.request.bad_words.len();
+        step.edits.is_empty() && draws == 1
+            || step.edits.len() + draws * (self.edits.len() + bans) <= MAX_EDITS
     }
 
     /// Adds as much of the sequence as fits in `room`, which has space for at least one token and output.
     pub(super) fn add_chunk(&mut self, batch: &mut Batch, room: Room) {
         let step = &mut batch.step;
-        let bans = self.request.stop_tokens.len() + self.request.bad_words.len();
-        if !step.edits.is_empty() && step.edits.len() + self.edits.len() + bans > MAX_EDITS {
-            return;
-        }
         let (start, first_row) = (self.scheduled, step.tokens.len());
         let mut end = self.length().min(start + room.tokens);
         if self.is_scoring() {
@@ -142,12 +175,8 @@ impl Sequence {
         batch.prompt_tokens += end.min(self.prompt_length).saturating_sub(start);
 
         let in_flight = Token::Sampled { output: self.latest_output };
-        step.tokens
-            .extend((start..end).map(|at| self.tokens.get(at).map_or(in_flight, |&id| Token::Known(id))));
-        let first_page = step.pages.len();
-        step.pages.extend_from_slice(self.pages.covering(end));
-        let rows = first_row..step.tokens.len();
-        step.chunks.push(Chunk { rows, position: start, pages: first_page..step.pages.len() });
+        let tokens = (start..end).map(|at| self.tokens.get(at).map_or(in_flight, |&id| Token::Known(id)));
+        step.push_chunk(tokens, start, self.pages.covering(end));
 
         while self.is_scoring() && self.scored < end {
             step.outputs.push(Output {
@@ -159,13 +188,40 @@ impl Sequence {
             self.scored += 1;
         }
         if end == self.length() {
-            self.add_draw(step);
+            self.add_draw(step, step.tokens.len() - 1);
             batch.draws += 1;
         }
         batch.owners.resize(step.outputs.len(), self.id);
     }
 
-    fn add_draw(&mut self, step: &mut Step) {
+    /// Adds the newest token and `count` drafts, for the executor to fill in.
+    pub(super) fn add_lane(&mut self, batch: &mut Batch, count: usize, drafts: Drafts) {
+        let step = &mut batch.step;
+        let (first_row, first_output, rows) = (step.tokens.len(), step.outputs.len(), 1 + count);
+        let awaited_end = if self.draws_in_flight > 0 { self.latest_output as usize + 1 } else { 0 };
+        step.lanes.push(Lane {
+            chunk: step.chunks.len(),
+            outputs: first_output..first_output + rows,
+            offset: 0,
+            known: [2, 1].map(|back| self.tokens[self.tokens.len() - back]),
+            awaited: awaited_end - self.draws_in_flight..awaited_end,
+            drafts,
+            first_check: first_output,
+            seed: self.request.draw.key,
+        });
+        let earliest = self.scheduled - self.drafts_in_flight();
+        self.scheduled += rows;
+        step.push_chunk(
+            iter::repeat_n(Token::UNSETTLED, rows),
+            earliest,
+            self.pages.covering(self.scheduled),
+        );
+        (first_row..first_row + rows).for_each(|row| self.add_draw(step, row));
+        batch.draws += 1;
+        batch.owners.resize(step.outputs.len(), self.id);
+    }
+
+    fn add_draw(&mut self, step: &mut Step, row: usize) {
         let mask = self.add_mask(&mut step.masks);
         let leaves_a_token = |banned: &[u32]| {
             mask.is_none_or(|start| members(&step.masks[start..]).any(|token| !banned.contains(&token)))
@@ -180,10 +236,9 @@ impl Sequence {
         }
         let first_edit = step.edits.len();
         self.edits.write(banned, &mut step.edits);
-        let key = mix(mix(self.request.draw.key).wrapping_add(self.length() as u64));
         let output = Output {
-            row: step.tokens.len() - 1,
-            draw: Draw { key, ..self.request.draw },
+            row,
+            draw: Draw { key: draw_key(self.request.draw.key, self.length()), ..self.request.draw },
             forced: None,
             logprobs: self.request.logprobs,
             edits: first_edit..step.edits.len(),
@@ -208,6 +263,12 @@ impl Sequence {
             (Some(grammar), Some(allowed)) => masks.extend(grammar.iter().zip(allowed).map(|(a, b)| a & b)),
         }
         Some(start)
+    }
+
+    /// Gives up the draws that followed rejected drafts. Later tokens overwrite those drafts in the cache.
+    pub(super) fn rewind(&mut self, rejected: usize) {
+        self.draws_in_flight -= rejected;
+        self.scheduled = self.scheduled.saturating_sub(rejected);
     }
 
     /// Takes the result of the oldest output in flight.
@@ -254,12 +315,4 @@ fn members(bit_set: &[u32]) -> impl Iterator<Item = u32> {
     words.flat_map(|(word, index)| {
         (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
     })
-}
-
-/// One round of splitmix64.
-fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ (value >> 31)
 }

@@ -1,5 +1,6 @@
 //! The scheduler and the engine, against a mock model.
 
+mod drafts;
 mod engine;
 mod mock;
 mod scheduler;

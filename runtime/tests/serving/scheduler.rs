@@ -16,7 +16,7 @@ struct Bench {
 impl Bench {
     fn new(pages: usize) -> Self {
         let model = Mock::new(pages);
-        Self { scheduler: Scheduler::new(model.capacity(), true).unwrap(), model, arrivals: 0 }
+        Self { scheduler: Scheduler::new(model.capacity(), None, true).unwrap(), model, arrivals: 0 }
     }
 
     fn submit(&mut self, request: Request) -> SequenceId {
@@ -34,7 +34,7 @@ impl Bench {
     }
 
     fn commit(&mut self) {
-        self.scheduler.commit(self.model.finish().unwrap());
+        self.scheduler.commit(self.model.finish().unwrap(), &[]);
     }
 
     /// Runs everything to its end, without running ahead.
@@ -188,7 +188,7 @@ fn logits_that_are_not_finite_fail_their_request_alone() {
     bench.launch().unwrap();
     let mut samples = bench.model.finish().unwrap();
     samples[0] = Sample { token: None, logprobs: None };
-    bench.scheduler.commit(samples);
+    bench.scheduler.commit(samples, &[]);
     let ended: Vec<_> = bench.scheduler.events().filter(|(_, event)| event.is_last()).collect();
     assert!(matches!(ended[..], [(id, Event::Failed(_))] if id == broken));
     assert_eq!(bench.run().len(), 4);
