@@ -1,17 +1,15 @@
 //! A model as a library: prompts in, completions out.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ingot_runtime::artifact::Header;
 use ingot_server::{Completion, Metrics, ModelText, Prompt, SamplingParams, Server, Service, ServiceOptions};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::source::{Source, artifact_path};
+use crate::source::text_folder;
 use crate::timing::timed;
 use crate::{CompileOptions, ModelOptions, load};
 
@@ -108,10 +106,4 @@ impl Llm {
 /// The engine has a thread of its own, so the caller's thread only waits.
 fn waiter() -> Result<Runtime> {
     Ok(runtime::Builder::new_current_thread().build()?)
-}
-
-/// The folder with a model's tokenizer, which is found without its weights.
-fn text_folder(options: &CompileOptions) -> Result<PathBuf> {
-    let header = artifact_path(&options.model).map(Header::read).transpose()?;
-    Source::new(options, header.as_ref())?.with_text()
 }

@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::compile::{BUILD, Compilation, graph_digest};
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
-use crate::{Device, LoadFormat, ModelOptions, settings};
+use crate::{Device, LoadFormat, ModelOptions, settings, speculation};
 
 pub struct Loaded {
     pub executor: Box<dyn Executor>,
@@ -40,13 +40,20 @@ pub(crate) struct Prepared {
 /// A GPU, or else the CPU.
 pub(crate) struct Opened {
     pub gpu: Option<Gpu>,
-    launch: LaunchOptions,
+    pub launch: LaunchOptions,
 }
 
 /// Loads a model, compiling it on a cache miss, or an artifact, which is never compiled.
 pub fn load(options: &ModelOptions) -> Result<Loaded> {
-    let Prepared { device, artifact, weights, pool, folder, .. } = Prepared::new(options)?;
-    let executor = timed("loaded the model", || device.start(artifact.plan, artifact.code, &weights, pool))?;
+    let (target, draft) = match &options.speculative_config {
+        Some(config) => speculation::prepare(options, config)?,
+        None => (Prepared::new(options)?, None),
+    };
+    let folder = target.folder.clone();
+    let executor = timed("loaded the model", || match &options.speculative_config {
+        Some(config) => speculation::start(target, draft, config),
+        None => target.start(),
+    })?;
     Ok(Loaded { executor, folder, name: options.compile.model.clone() })
 }
 
@@ -82,6 +89,14 @@ impl Prepared {
         };
         weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;
         Ok(Self { device, artifact, config, weights: Arc::new(weights), pool, folder })
+    }
+
+    pub fn start(self) -> Result<Box<dyn Executor>> {
+        Ok(self.device.start(self.artifact.plan, self.artifact.code, &self.weights, self.pool)?)
+    }
+
+    pub fn code(&self) -> Result<&DeviceCode> {
+        self.artifact.code.as_ref().context("the artifact has no GPU kernels")
     }
 }
 

@@ -8,6 +8,8 @@ use ingot_ir::DType;
 use ingot_models::Family;
 use ingot_passes::Pass;
 
+use crate::SpeculativeConfig;
+
 const GPU_MEMORY_UTILIZATION: f64 = 0.9;
 
 /// Which model to compile, and the choices that are compiled into it.
@@ -64,6 +66,9 @@ pub struct ModelOptions {
     /// The exact size of the KV cache, such as 8G; overrides --gpu-memory-utilization
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     pub kv_cache_memory_bytes: Option<usize>,
+    /// Check guesses at several tokens in each step, as in {"method": "ngram", "num_speculative_tokens": 8}
+    #[arg(long, value_name = "JSON")]
+    pub speculative_config: Option<SpeculativeConfig>,
     /// Launch kernels one by one, without CUDA graphs
     #[arg(long)]
     pub enforce_eager: bool,
@@ -127,6 +132,7 @@ impl Default for ModelOptions {
             max_model_len: None,
             gpu_memory_utilization: GPU_MEMORY_UTILIZATION,
             kv_cache_memory_bytes: None,
+            speculative_config: None,
             enforce_eager: false,
             no_dependent_launch: false,
             poison_memory: false,

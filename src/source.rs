@@ -33,6 +33,12 @@ pub fn download(model: &str) -> Result<PathBuf> {
     Source::new(&CompileOptions::new(model), None)?.with_weights()
 }
 
+/// The folder with a model's tokenizer, which is found without its weights.
+pub fn text_folder(options: &CompileOptions) -> Result<PathBuf> {
+    let header = artifact_path(&options.model).map(Header::read).transpose()?;
+    Source::new(options, header.as_ref())?.with_text()
+}
+
 /// The artifact that a MODEL argument names, if it names one.
 pub fn artifact_path(model: &str) -> Option<&Path> {
     let path = Path::new(model);

@@ -88,7 +88,8 @@ impl Service {
         text.eos.retain(|&id| (id as usize) < capacity.vocabulary);
 
         let prefix_caching = !options.no_enable_prefix_caching;
-        let metrics = Arc::new(Metrics::new(&options.served_model_name[0], &capacity, prefix_caching)?);
+        let metrics =
+            Arc::new(Metrics::new(&options.served_model_name[0], executor.as_ref(), prefix_caching)?);
         let engine_options = EngineOptions {
             prefix_caching,
             max_queued: options.max_num_queued_reqs,

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs;
 
 use anyhow::{Context, Result, bail};
+use serde_json::Value;
 use yaml_rust2::{Yaml, YamlLoader};
 
 const ABBREVIATIONS: [(&str, &str); 4] = [
@@ -73,7 +74,8 @@ fn read_config(path: &OsString) -> Result<Vec<(String, Vec<OsString>)>> {
         let text = |value: &Yaml| match value {
             Yaml::String(text) | Yaml::Real(text) => Ok(text.into()),
             Yaml::Integer(number) => Ok(number.to_string().into()),
-            _ => bail!("{name} must be a string, a number, or a list of them"),
+            Yaml::Hash(_) => Ok(json(value).to_string().into()),
+            _ => bail!("{name} must be a string, a number, a mapping, or a list of them"),
         };
         let (flag, values) = match value {
             // Of the switches that are on by default, this is the only one that can be turned off.
@@ -86,6 +88,21 @@ fn read_config(path: &OsString) -> Result<Vec<(String, Vec<OsString>)>> {
         flags.push((flag, values));
     }
     Ok(flags)
+}
+
+/// On the command line, a mapping is JSON.
+fn json(value: &Yaml) -> Value {
+    match value {
+        Yaml::Hash(entries) => {
+            entries.iter().map(|(key, value)| (key.as_str().unwrap_or_default(), json(value))).collect()
+        }
+        Yaml::Array(items) => items.iter().map(json).collect(),
+        Yaml::String(text) => text.as_str().into(),
+        Yaml::Real(_) => value.as_f64().into(),
+        &Yaml::Integer(number) => number.into(),
+        &Yaml::Boolean(truth) => truth.into(),
+        Yaml::Null | Yaml::Alias(_) | Yaml::BadValue => Value::Null,
+    }
 }
 
 #[cfg(test)]
@@ -103,6 +120,16 @@ mod tests {
             "ingot serve a_b --max-model-len=8 --tensor-parallel-size 1"
         );
         assert_eq!(expanded("ingot generate m --prompt --a_b"), "ingot generate m --prompt --a_b");
+    }
+
+    #[test]
+    fn a_mapping_in_the_config_file_becomes_json() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "speculative_config:\n  method: ngram\n  num_speculative_tokens: 4").unwrap();
+        assert_eq!(
+            expanded(&format!("ingot serve m --config {}", file.path().display())),
+            r#"ingot serve m --speculative-config {"method":"ngram","num_speculative_tokens":4}"#
+        );
     }
 
     #[test]

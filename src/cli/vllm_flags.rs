@@ -43,7 +43,6 @@ const RULES: &[(&str, Rule)] = &[
     ("kv-cache-dtype", Rule::Only(&["auto"])),
     ("tokenizer-mode", Rule::Only(&["auto", "hf"])),
     ("quantization", Rule::Only(&["None"])),
-    ("speculative-config", Rule::Only(&[])),
     ("hf-overrides", Rule::Only(&[])),
     ("override-generation-config", Rule::Only(&[])),
     ("ssl-certfile", Rule::Only(&[])),

@@ -7,4 +7,5 @@ mod harness;
 mod invariance;
 mod operations;
 mod refusals;
+mod speculation;
 mod structured;

@@ -1,5 +1,6 @@
 //! Prometheus metrics, under vLLM's names and with its buckets, so that its dashboards and routers work.
 
+mod drafts;
 mod timeline;
 mod traffic;
 
@@ -10,12 +11,14 @@ use ingot_ir::Bucket;
 use ingot_ir::plan::PAGE_TOKENS;
 use ingot_runtime::engine::Observer;
 use ingot_runtime::scheduler::{Batch, Load};
-use ingot_runtime::step::Capacity;
+use ingot_runtime::speculation::Verdict;
+use ingot_runtime::step::Executor;
 use prometheus::core::{Collector, Metric};
 use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
 };
 
+use self::drafts::DraftCounters;
 pub(crate) use self::timeline::{Outcome, Timeline};
 use self::traffic::Traffic;
 
@@ -59,6 +62,7 @@ pub struct Metrics {
     step_tokens: Histogram,
     padded_tokens: IntCounter,
     traffic: Traffic,
+    drafts: Option<DraftCounters>,
 }
 
 /// How full the steps have been.
@@ -72,7 +76,12 @@ pub struct StepTokens {
 }
 
 impl Metrics {
-    pub(crate) fn new(model: &str, capacity: &Capacity, prefix_caching: bool) -> prometheus::Result<Self> {
+    pub(crate) fn new(
+        model: &str,
+        executor: &dyn Executor,
+        prefix_caching: bool,
+    ) -> prometheus::Result<Self> {
+        let capacity = executor.capacity();
         let labels = HashMap::from([("model_name".into(), model.into()), ("engine".into(), "0".into())]);
         let registry = Registry::new_custom(None, Some(labels))?;
         let gauge = |name, help| register(&registry, IntGauge::new(name, help));
@@ -158,6 +167,10 @@ impl Metrics {
                 "Rows of the steps' buckets that held no token.",
             )?,
             traffic: Traffic::new(capacity),
+            drafts: executor
+                .speculation()
+                .map(|it| DraftCounters::new(&registry, it.most_drafts))
+                .transpose()?,
             registry,
         })
     }
@@ -216,6 +229,12 @@ impl Observer for Metrics {
         self.step_tokens.observe(tokens as f64);
         self.traffic.count(&batch.step);
         self.padded_tokens.inc_by((bucket.tokens - tokens) as u64);
+    }
+
+    fn checked_drafts(&self, verdict: &Verdict) {
+        if let Some(drafts) = &self.drafts {
+            drafts.count(verdict);
+        }
     }
 
     fn load_changed(&self, load: Load) {
