@@ -19,10 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import quantise
 import torch
 from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 HOST = "127.0.0.1"
 TIMEOUT_S = 300
@@ -101,12 +102,6 @@ def ask_server(server: Server, long: int, concurrencies: list[int]) -> dict[str,
     return cases
 
 
-def load_in_f32(folder: Path) -> Any:
-    """Maps the files in their own type, and widens them only on the device."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", attn_implementation="eager")
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").float()
-
-
 def pytorch_logprobs(model: Any, sequences: list[Scored]) -> torch.Tensor:
     """The model's logprobs for the tokens that the server reported, in the server's order."""
     results = []
@@ -144,6 +139,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the checkpoint that the server has loaded")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="the server's")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto", help="the server's")
     parser.add_argument("--long", type=int, default=3000, help="tokens in the longest prompt")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 5, 13, 27, 100])
     args = parser.parse_args()
@@ -153,12 +149,11 @@ def main() -> None:
     server = Server(args.port, Tokenizer.from_file(str(args.folder / "tokenizer.json")))
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(ask_server, server, long, args.concurrency)
-        model = load_in_f32(args.folder)
+        model = quantise.load(args.folder, torch.float32)
         cases = asking.result()
     exact = {name: pytorch_logprobs(model, sequences) for name, sequences in cases.items()}
-    # Only the weights change type: as when transformers loads at this type, RoPE's frequencies stay f32.
-    for weight in model.parameters():
-        weight.data = weight.data.to(getattr(torch, args.dtype))
+    del model
+    model = quantise.load(args.folder, getattr(torch, args.dtype), args.kv_cache_dtype == "fp8")
     passed = [report(name, case, pytorch_logprobs(model, case), exact[name]) for name, case in cases.items()]
     sys.exit(0 if all(passed) else 1)
 

@@ -55,7 +55,7 @@ impl Compilation {
     pub fn new(options: &CompileOptions, target: Option<Target>) -> Result<Self> {
         let old = artifact_path(&options.model).map(Header::read).transpose()?;
         let source = Source::new(options, old.as_ref())?;
-        let config = Config::read_with(source.with_config()?, &options.families)?;
+        let config = read_config(&source, options, old.as_ref())?;
         let base = match (old, target) {
             (Some(old), None) => old.settings,
             (Some(old), Some(target)) => settings::with_target(old.settings, &target),
@@ -63,8 +63,12 @@ impl Compilation {
             (None, None) if Gpu::is_present() => settings::defaults(&config, &Gpu::open()?.target()?),
             (None, None) => settings::defaults(&config, &Target::CPU),
         };
-        Self { settings: settings::with_flags(&base, options), config, model: source.model }
-            .with_stored_tuning()
+        Self {
+            settings: settings::with_quantisation(settings::with_flags(&base, options), &config),
+            config,
+            model: source.model,
+        }
+        .with_stored_tuning()
     }
 
     /// Takes the artifact from the cache, or builds it and leaves it there.
@@ -136,6 +140,17 @@ impl Display for Compilation {
             self.config.family.architecture, self.settings.dtype, self.settings.target
         )
     }
+}
+
+/// The model's config, quantised as the options or an artifact ask.
+pub(crate) fn read_config(
+    source: &Source,
+    options: &CompileOptions,
+    artifact: Option<&Header>,
+) -> Result<Config> {
+    let mut config = Config::read_with(source.with_config()?, &options.families)?;
+    settings::quantise(&mut config, options, artifact.map(|header| &header.settings))?;
+    Ok(config)
 }
 
 pub(crate) fn graph_digest(module: &Module) -> String {

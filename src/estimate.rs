@@ -34,8 +34,11 @@ impl<'a> Estimator<'a> {
         let (bucket, calls) = (schedule.bucket, called().counts());
         let estimated = |index: usize| {
             let function = &plan.kernels[index];
-            let tiled =
-                if target.sm.is_some() { Tiled::new(function, bucket, target, choose)? } else { None };
+            let tiled = if target.sm.is_some() {
+                Tiled::new(function, bucket, plan.numerics, target, choose)?
+            } else {
+                None
+            };
             Ok(Estimated { index, function, calls: calls[&index], tiled, target })
         };
         Ok(Self { bucket, kernels: called().unique().map(estimated).collect::<Result<_>>()? })

@@ -32,6 +32,6 @@ pub use ingot_runtime::artifact::cache_dir;
 pub use ingot_server::{Completion, Conversation, Message, Prompt, SamplingParams, ServiceOptions};
 pub use llm::Llm;
 pub use load::{Loaded, load};
-pub use options::{CompileOptions, Device, LoadFormat, ModelOptions, Precision, parse_size};
+pub use options::{CacheType, CompileOptions, Device, LoadFormat, ModelOptions, Precision, parse_size};
 pub use source::download;
 pub use speculation::SpeculativeConfig;

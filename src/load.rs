@@ -14,7 +14,7 @@ use ingot_runtime::inspect::Inspect;
 use ingot_runtime::step::{Executor, PoolOptions};
 use serde_json::json;
 
-use crate::compile::{BUILD, Compilation, graph_digest};
+use crate::compile::{BUILD, Compilation, graph_digest, read_config};
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
 use crate::{Device, LoadFormat, ModelOptions, settings, speculation};
@@ -67,10 +67,10 @@ impl Prepared {
         let source = Source::new(flags, header)?;
 
         // Whatever can be refused from the config alone is refused before any large download.
-        let mut config = Config::read_with(source.with_config()?, &flags.families)?;
+        let mut config = read_config(&source, flags, header)?;
         let pool = pool_options(options, &config)?;
         if let Some(header) = header {
-            settings::refuse_conflicts(&header.settings, flags)?;
+            settings::refuse_conflicts(&header.settings, flags, &config)?;
             refuse_other_config(header, &config, &source.model.name)?;
         }
         let device = Opened::new(options, header)?;
@@ -82,9 +82,13 @@ impl Prepared {
             None => timed("got the compiled model", || {
                 untie_if_stored_apart(&mut config, &weights);
                 let settings = settings::with_flags(&settings::defaults(&config, &device.target()?), flags);
-                Compilation { config: config.clone(), settings, model: source.model }
-                    .with_stored_tuning()?
-                    .run()
+                Compilation {
+                    config: config.clone(),
+                    settings: settings::with_quantisation(settings, &config),
+                    model: source.model,
+                }
+                .with_stored_tuning()?
+                .run()
             })?,
         };
         weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;

@@ -29,6 +29,15 @@ pub struct CompileOptions {
     /// The type of weights and activations
     #[arg(long, value_enum, default_value_t)]
     pub dtype: Precision,
+    /// `fp8` quantises a checkpoint as it loads. One that is already quantised needs no flag
+    #[arg(long, value_name = "METHOD")]
+    pub quantization: Option<String>,
+    /// The type of the KV cache
+    #[arg(long, value_enum, default_value_t)]
+    pub kv_cache_dtype: CacheType,
+    /// Give each request the same bits whatever else is in its steps, at some cost in speed
+    #[arg(long)]
+    pub batch_invariant: bool,
     /// The most tokens in one step [default: by target, from 512 to 8192]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     pub max_num_batched_tokens: Option<usize>,
@@ -90,6 +99,15 @@ pub enum Precision {
     Float16,
     #[value(alias = "float")]
     Float32,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheType {
+    /// An artifact's own; otherwise that of --dtype
+    #[default]
+    Auto,
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]

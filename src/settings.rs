@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use anyhow::{Context, Result, bail, ensure};
-use ingot_ir::{Bucket, DType, Phase, Target};
+use ingot_ir::{Bucket, DType, Numerics, Phase, Target};
 use ingot_models::Config;
 use ingot_passes::Pass;
 use ingot_runtime::artifact::Settings;
 use itertools::Itertools;
 
-use crate::CompileOptions;
+use crate::{CacheType, CompileOptions};
 
 pub const MAX_STEP_TOKENS: usize = 1 << 16;
 
@@ -34,6 +34,9 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
         mixed_sizes: Vec::new(),
         without: BTreeSet::new(),
         tilings: BTreeMap::new(),
+        fp8_on_load: false,
+        fp8_cache: false,
+        numerics: Numerics::Fast,
     }
 }
 
@@ -67,11 +70,45 @@ pub fn with_flags(base: &Settings, flags: &CompileOptions) -> Settings {
         mixed_sizes: capped(&base.mixed_sizes, tokens),
         without,
         tilings: base.tilings.clone(),
+        fp8_on_load: base.fp8_on_load,
+        fp8_cache: base.fp8_cache,
+        numerics: if flags.batch_invariant { Numerics::BatchInvariant } else { base.numerics },
     }
 }
 
+/// Applies `--quantization` and `--kv-cache-dtype` to a config, as the flags or an artifact's settings have them.
+pub fn quantise(config: &mut Config, flags: &CompileOptions, compiled: Option<&Settings>) -> Result<()> {
+    // vLLM also names methods by their kernels.
+    let asked = flags
+        .quantization
+        .as_deref()
+        .filter(|&method| method != "None")
+        .map(|method| method.trim_end_matches("_marlin"));
+    let quantisation = &mut config.quantisation;
+    match (asked, quantisation.method.as_deref()) {
+        (Some(asked), Some(own)) => {
+            ensure!(asked == own, "--quantization is {asked}, but the checkpoint's is {own}")
+        }
+        (Some("fp8"), None) => quantisation.fp8_on_load(),
+        (Some(asked), None) => {
+            bail!("--quantization {asked} needs a checkpoint that has it; only fp8 is applied on load")
+        }
+        (None, None) if compiled.is_some_and(|settings| settings.fp8_on_load) => quantisation.fp8_on_load(),
+        (None, _) => {}
+    }
+    quantisation.fp8_cache =
+        flags.kv_cache_dtype == CacheType::Fp8 || compiled.is_some_and(|settings| settings.fp8_cache);
+    Ok(())
+}
+
+/// `settings` with a record of what [`quantise`] did to this config.
+pub fn with_quantisation(settings: Settings, Config { quantisation, .. }: &Config) -> Settings {
+    let fp8_on_load = quantisation.has_weights() && quantisation.method.is_none();
+    Settings { fp8_on_load, fp8_cache: quantisation.fp8_cache, ..settings }
+}
+
 /// Refuses, by name, a flag that asks for something other than what an artifact was compiled with.
-pub fn refuse_conflicts(compiled: &Settings, flags: &CompileOptions) -> Result<()> {
+pub fn refuse_conflicts(compiled: &Settings, flags: &CompileOptions, config: &Config) -> Result<()> {
     fn agree<T: PartialEq + Debug>(flag: &str, given: Option<T>, compiled: T) -> Result<()> {
         match given {
             Some(given) if given != compiled => {
@@ -86,6 +123,16 @@ pub fn refuse_conflicts(compiled: &Settings, flags: &CompileOptions) -> Result<(
     agree("dtype", flags.dtype.dtype(), compiled.dtype)?;
     agree("max-num-batched-tokens", flags.max_num_batched_tokens, compiled.max_num_batched_tokens)?;
     agree("max-num-seqs", flags.max_num_seqs, compiled.max_num_seqs)?;
+    let asked = with_quantisation(compiled.clone(), config);
+    let (name, cache) =
+        (|is_fp8| if is_fp8 { "fp8" } else { "None" }, |is_fp8| if is_fp8 { "fp8" } else { "auto" });
+    agree("quantization", Some(name(asked.fp8_on_load)), name(compiled.fp8_on_load))?;
+    agree("kv-cache-dtype", Some(cache(asked.fp8_cache)), cache(compiled.fp8_cache))?;
+    agree(
+        "batch-invariant",
+        flags.batch_invariant.then_some(true),
+        compiled.numerics == Numerics::BatchInvariant,
+    )?;
     agree("without", Some(&without), &compiled.without)?;
     agree("cudagraph-capture-sizes", Some(&sizes), &compiled.cudagraph_capture_sizes)
 }
@@ -124,7 +171,7 @@ pub fn pass_options(settings: &Settings) -> Result<ingot_passes::Options> {
         buckets.retain(|bucket| bucket.phase == Phase::Decode);
         buckets.extend(smaller.chain([tokens]).map(|size| Bucket::mixed(size, sequences)));
     }
-    Ok(ingot_passes::Options { target, buckets, rewrite: true })
+    Ok(ingot_passes::Options { target, buckets, numerics: settings.numerics })
 }
 
 pub fn passes_off(settings: &Settings) -> Result<Vec<Pass>> {

@@ -50,7 +50,8 @@ fn plan(dtype: DType, target: Target, rewrite: bool) -> Plan {
 
 fn compile(model: &Module, target: Target, rewrite: bool) -> Plan {
     let buckets = vec![Bucket::mixed(256, 4), Bucket::decode(4)];
-    ingot_passes::compile(model, &Options { target, buckets, rewrite }).unwrap()
+    let off = if rewrite { &[][..] } else { &[ingot_passes::Pass::Rewrite] };
+    ingot_passes::compile_without(model, &Options::new(target, buckets), off, &|_, _| {}).unwrap()
 }
 
 fn executor(plan: Plan) -> anyhow::Result<CpuExecutor> {

@@ -5,16 +5,18 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Result, ensure};
 use ingot_ir::launch::{AttentionWork, DeviceCode, Launch, ScheduleCode};
 use ingot_ir::plan::Schedule;
-use ingot_ir::{DType, Function, Plan, Target, Value};
+use ingot_ir::{DType, Function, Numerics, Op, Plan, Target, Value};
 use itertools::Itertools;
 
 use crate::attention::Attention;
-use crate::loops;
+
+use crate::cubins::OPTIONS;
 use crate::matmul::Matmul;
 use crate::matmul::tiling::Tiling;
 use crate::program::Source;
 use crate::sampling::Sampling;
 use crate::tiled::Tiled;
+use crate::{loops, route};
 
 /// Picks one of a matmul's tilings, which come most promising first.
 pub type Chooser<'a> = &'a dyn Fn(&Matmul, &[Tiling]) -> Tiling;
@@ -31,7 +33,7 @@ pub struct Generated {
 
 pub fn generate(plan: &Plan, target: &Target, choose: Chooser) -> Result<Generated> {
     let code = DeviceCode { overlaps: target.overlaps_launches(), ..DeviceCode::default() };
-    let sampling = Sampling::new(plan.vocabulary, target);
+    let sampling = Sampling::new(plan.vocabulary, plan.numerics, target);
     let mut generator = Generator { plan, target, choose, sampling, indices: HashMap::new(), code };
     for schedule in &plan.schedules {
         let code = generator.schedule(schedule)?;
@@ -55,20 +57,24 @@ struct Generator<'a> {
 
 impl Generator<'_> {
     fn schedule(&mut self, schedule: &Schedule) -> Result<ScheduleCode> {
-        let (bucket, target) = (schedule.bucket, self.target);
+        let (bucket, numerics, target) = (schedule.bucket, self.plan.numerics, self.target);
         let preamble = self.launch(self.sampling.preamble(bucket));
         let (mut kernels, mut attentions) = (BTreeMap::new(), Vec::new());
         for index in schedule.calls.iter().map(|call| call.kernel).unique() {
             let kernel = &self.plan.kernels[index];
-            let sources = match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, target, self.choose)?) {
-                (None, _) => vec![loops::source(kernel, bucket)],
-                (_, Some(Tiled { matmul, chosen, .. })) => {
-                    vec![matmul.source(&chosen, target)]
-                }
-                (Some(anchor), None) => {
-                    attentions.push_mut(Attention::new(kernel, anchor, bucket, target)?).sources()
-                }
-            };
+            let sources =
+                match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, numerics, target, self.choose)?) {
+                    (None, _) => vec![loops::source(kernel, bucket)],
+                    (_, Some(Tiled { matmul, chosen, .. })) => {
+                        vec![matmul.source(&chosen, target)]
+                    }
+                    (Some(anchor), None) if matches!(kernel[anchor].op, Op::Route { .. }) => {
+                        vec![route::source(kernel, anchor, bucket)?]
+                    }
+                    (Some(anchor), None) => attentions
+                        .push_mut(Attention::new(kernel, anchor, bucket, numerics, target)?)
+                        .sources(),
+                };
             kernels.insert(index, self.launches(sources));
         }
 
@@ -82,6 +88,7 @@ impl Generator<'_> {
                 ..a
             })
             .unwrap_or(AttentionWork {
+                has_decodes: true,
                 decode_items: 1,
                 unsplit_tokens: usize::MAX,
                 decode_granule: 1,
@@ -109,6 +116,12 @@ impl Generator<'_> {
     }
 
     fn launch(&mut self, Source { text, launch }: Source) -> Launch {
+        // The compiler would fuse different products and sums in kernels of different shapes.
+        let text = if self.plan.numerics == Numerics::Fast {
+            text
+        } else {
+            format!("{OPTIONS}--fmad=false\n{text}")
+        };
         let next = self.indices.len();
         Launch { cubin: *self.indices.entry(text).or_insert(next), ..launch }
     }
@@ -116,7 +129,8 @@ impl Generator<'_> {
 
 fn checked_anchor(kernel: &Function) -> Result<Option<Value>> {
     let anchor = kernel.anchor();
-    let dtype = anchor.map(|anchor| kernel[kernel[anchor].operands[0]].ty.dtype);
+    let multiplies = anchor.filter(|&anchor| !matches!(kernel[anchor].op, Op::Route { .. }));
+    let dtype = multiplies.map(|anchor| kernel[kernel[anchor].operands[0]].ty.dtype);
     ensure!(
         dtype != Some(DType::F32),
         "on a GPU the type must be bfloat16 or float16; float32 runs on the CPU"

@@ -3,18 +3,18 @@
 use anyhow::{Result, ensure};
 use ingot_ir::launch::{AttentionWork, Launch, TensorMap};
 use ingot_ir::plan::PAGE_TOKENS;
-use ingot_ir::{Bucket, DType, Function, Op, Phase, Target, Value};
+use ingot_ir::{Bucket, DType, Function, Numerics, Op, Phase, Target, Value};
 
 use crate::emit::{MOST_LANES, Purpose, literal};
 use crate::program::{MainLoop, Program, Source};
 use crate::wgmma::{self, Form};
 
-pub const HEAD_SIZES: [usize; 2] = [64, 128];
+pub const HEAD_SIZES: [usize; 5] = [64, 80, 96, 128, 256];
 
 /// The query heads that one decode block serves.
 const DECODE_HEADS: usize = 8;
-/// The decode warps that a multiprocessor's registers hold.
-const RESIDENT_WARPS: usize = 12;
+/// The columns of results that a decode block's warps can leave in static shared memory.
+const DECODE_RESULTS: usize = 8192;
 const SLAB_TOKENS: usize = 16;
 const UNSPLIT_TOKENS: usize = 512;
 
@@ -22,13 +22,14 @@ const UNSPLIT_TOKENS: usize = 512;
 const PREFILL_ROWS: usize = 128;
 /// What attending to shared prefixes apart adds to a layer.
 const SHARED_PASS_NS: f64 = 25_000.0;
-const WGMMA_KEYS: usize = 128;
+
 const WGMMA_STAGES: usize = 2;
 
 pub struct Attention<'a> {
     kernel: &'a Function,
     anchor: Value,
     dtype: DType,
+    cached: DType,
     head: usize,
     scale: f32,
     /// Zero if there is none.
@@ -37,16 +38,27 @@ pub struct Attention<'a> {
     kv_heads: usize,
     bucket: Bucket,
     target: &'a Target,
+    /// Whether one kernel takes every token, so that a decode has the bits of a prefill.
+    is_invariant: bool,
 }
 
 impl<'a> Attention<'a> {
-    pub fn new(kernel: &'a Function, anchor: Value, bucket: Bucket, target: &'a Target) -> Result<Self> {
+    pub fn new(
+        kernel: &'a Function,
+        anchor: Value,
+        bucket: Bucket,
+        numerics: Numerics,
+        target: &'a Target,
+    ) -> Result<Self> {
         let node = &kernel[anchor];
         let Op::Attention { head, scale, window } = node.op else {
             unreachable!("the anchor is not attention")
         };
         let [queries, keys] = [0, 1].map(|index| kernel[node.operands[index]].ty);
-        ensure!(HEAD_SIZES.contains(&head), "attention on a GPU needs a head size of 64 or 128, not {head}");
+        ensure!(
+            HEAD_SIZES.contains(&head),
+            "attention on a GPU needs one of the head sizes {HEAD_SIZES:?}, not {head}"
+        );
         ensure!(node.ty.dtype == queries.dtype, "attention on a GPU must return its queries' type");
         ensure!(scale.get().is_normal() && scale.get() > 0.0, "attention on a GPU needs a positive scale");
         ensure!(
@@ -58,6 +70,7 @@ impl<'a> Attention<'a> {
             kernel,
             anchor,
             dtype: queries.dtype,
+            cached: keys.dtype,
             head,
             scale: scale.get(),
             window: window.map_or(0, |window| window.get().min(i32::MAX as u32)),
@@ -65,11 +78,13 @@ impl<'a> Attention<'a> {
             kv_heads,
             bucket,
             target,
+            is_invariant: numerics == Numerics::BatchInvariant,
         })
     }
 
     pub fn sources(&self) -> Vec<Source> {
         match self.bucket.phase {
+            _ if self.is_invariant => vec![self.prefill()],
             Phase::Decode => vec![self.decode()],
             Phase::Mixed => vec![self.prefill(), self.decode()],
         }
@@ -77,18 +92,22 @@ impl<'a> Attention<'a> {
 
     pub fn work(&self) -> AttentionWork {
         AttentionWork {
-            decode_items: (self.target.cores * (RESIDENT_WARPS / self.decode_warps())
+            has_decodes: !self.is_invariant,
+            decode_items: (self.target.cores * (self.resident_warps() / self.decode_warps())
                 / self.blocks_per_item())
             .max(1),
             unsplit_tokens: UNSPLIT_TOKENS,
             decode_granule: SLAB_TOKENS * self.decode_warps(),
             prefill_items: self.target.cores.div_ceil(self.kv_heads),
             prefill_tokens: PREFILL_ROWS / (self.query_heads / self.kv_heads),
-            least_shared_tokens: (self.bucket.phase == Phase::Mixed && self.window == 0).then(|| {
-                // A prefix that many sequences read comes from L2.
-                let token_bytes = 2 * self.kv_heads * self.head * self.dtype.bytes();
-                (SHARED_PASS_NS * self.target.cache_bandwidth) as usize / token_bytes
-            }),
+            least_shared_tokens: (self.bucket.phase == Phase::Mixed
+                && self.window == 0
+                && !self.is_invariant)
+                .then(|| {
+                    // A prefix that many sequences read comes from L2.
+                    let token_bytes = 2 * self.kv_heads * self.head * self.cached.bytes();
+                    (SHARED_PASS_NS * self.target.cache_bandwidth) as usize / token_bytes
+                }),
         }
     }
 
@@ -101,19 +120,38 @@ impl<'a> Attention<'a> {
         self.kv_heads * (self.query_heads / self.kv_heads).div_ceil(DECODE_HEADS)
     }
 
+    fn is_wide(&self) -> bool {
+        self.head > 128
+    }
+
+    /// The decode warps that a multiprocessor's registers hold.
+    fn resident_warps(&self) -> usize {
+        if self.is_wide() { 8 } else { 12 }
+    }
+
+    /// The columns of the result that one decode block computes.
+    fn decode_outputs(&self) -> usize {
+        (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head
+    }
+
     /// Wide blocks finish a context sooner, and narrow ones overlap each other's starts and ends.
     fn decode_warps(&self) -> usize {
         let blocks = self.bucket.outputs * self.blocks_per_item();
-        let is_one_wave = |warps: &usize| blocks <= self.target.cores * (RESIDENT_WARPS / warps);
-        [8, 6].into_iter().filter(|_| self.bucket.phase == Phase::Decode).find(is_one_wave).unwrap_or(4)
+        let is_one_wave = |warps: &usize| blocks <= self.target.cores * (self.resident_warps() / warps);
+        let fits = |warps: &usize| {
+            self.bucket.phase == Phase::Decode && warps * self.decode_outputs() <= DECODE_RESULTS
+        };
+        [8, 6].into_iter().filter(fits).find(is_one_wave).unwrap_or(4)
     }
 
     fn decode(&self) -> Source {
         let warps = self.decode_warps();
-        let outputs = (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head;
-        let mut program = self.program(outputs.div_ceil(32 * warps).next_power_of_two().min(MOST_LANES / 2));
+        let mut program =
+            self.program(self.decode_outputs().div_ceil(32 * warps).next_power_of_two().min(MOST_LANES / 2));
+        // One warp must hold a whole head, to share a norm of it.
+        let lanes = if self.is_wide() { MOST_LANES } else { MOST_LANES / 2 };
         for (name, &operand) in ["query", "key", "value"].iter().zip(&self.kernel[self.anchor].operands) {
-            program.row_function(name, Purpose::Return(operand), self.head, MOST_LANES / 2);
+            program.row_function(name, Purpose::Return(operand), self.head, lanes);
         }
         // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
@@ -125,7 +163,7 @@ impl<'a> Attention<'a> {
             header: "attention_decode.cuh",
             call: format!("decode_attention<{warps}, {ahead}, {claims}>"),
             declarations: String::new(),
-            resident_blocks: RESIDENT_WARPS / warps,
+            resident_blocks: self.resident_warps() / warps,
             launch: Launch {
                 grid: [self.blocks_per_item(), items],
                 threads: 32 * warps,
@@ -139,36 +177,49 @@ impl<'a> Attention<'a> {
         let mut program = self.program(MOST_LANES);
         let operands = &self.kernel[self.anchor].operands;
         program.address("queries", operands[0]);
-        let row_bytes = self.head * self.dtype.bytes();
-        let units = self.bucket.tokens.div_ceil(self.work().prefill_tokens) * self.kv_heads;
+        let padded = self.head.next_multiple_of(64);
+        let shared_bytes = |held_keys: usize| (2 * held_keys + PREFILL_ROWS) * padded * self.dtype.bytes();
+        let units = self.bucket.tokens.div_ceil(self.work().prefill_tokens).max(if self.is_invariant {
+            self.bucket.outputs
+        } else {
+            0
+        }) * self.kv_heads;
         if self.target.sm != Some(90) {
-            let (warps, shared_bytes) = (PREFILL_ROWS / 16, (4 * PAGE_TOKENS + PREFILL_ROWS) * row_bytes);
+            let most_keys = if self.is_wide() { PAGE_TOKENS / 2 } else { PAGE_TOKENS };
+            let keys = if shared_bytes(2 * most_keys) <= self.target.shared_bytes {
+                most_keys
+            } else {
+                most_keys / 2
+            };
+            let (warps, shared_bytes) = (PREFILL_ROWS / 16, shared_bytes(2 * keys));
             let grid = [units.max(self.target.cores), 1];
             return program.finish(MainLoop {
                 header: "attention_prefill_mma.cuh",
-                call: format!("mma_prefill_attention<{warps}>"),
+                call: format!("mma_prefill_attention<{warps}, {keys}>"),
                 declarations: String::new(),
                 resident_blocks: 1,
                 launch: Launch { grid, threads: 32 * warps, shared_bytes, cluster: 1, ..Launch::default() },
             });
         }
-        let groups = PREFILL_ROWS / 64;
+        let (groups, keys) = (PREFILL_ROWS / 64, if self.is_wide() { PAGE_TOKENS } else { 2 * PAGE_TOKENS });
+        let landed_codes =
+            if self.cached == self.dtype { 0 } else { 2 * keys * self.head.next_multiple_of(128) };
         let map = |cache: &Value| TensorMap {
             operand: cache.index(),
             rows: None,
-            cols: self.head,
+            cols: self.head * self.cached.bytes() / 2,
             box_rows: PAGE_TOKENS,
         };
         program.finish(MainLoop {
             header: "attention_prefill_wgmma.cuh",
-            call: format!("wgmma_prefill_attention<{groups}, {WGMMA_KEYS}, {WGMMA_STAGES}, Scores, Weigh>"),
-            declarations: wgmma::declare("Scores", Form::Shared, self.dtype, WGMMA_KEYS)
-                + &wgmma::declare("Weigh", Form::RegistersByTransposed, self.dtype, self.head),
+            call: format!("wgmma_prefill_attention<{groups}, {keys}, {WGMMA_STAGES}, Scores, Weigh>"),
+            declarations: wgmma::declare("Scores", Form::Shared, self.dtype, keys)
+                + &wgmma::declare("Weigh", Form::RegistersByTransposed, self.dtype, padded),
             resident_blocks: 1,
             launch: Launch {
                 grid: [self.target.cores, 1],
                 threads: 128 * (groups + 1),
-                shared_bytes: (2 * WGMMA_STAGES * WGMMA_KEYS + PREFILL_ROWS) * row_bytes,
+                shared_bytes: shared_bytes(WGMMA_STAGES * keys) + landed_codes,
                 cluster: 1,
                 maps: operands[1..].iter().map(map).collect(),
                 ..Launch::default()
@@ -179,6 +230,7 @@ impl<'a> Attention<'a> {
     fn program(&self, output_lanes: usize) -> Program<'a> {
         let mut program = Program::new(self.kernel);
         program.line(format!("using Element = {};", self.dtype));
+        program.line(format!("using Cached = {};", self.cached));
         program.constant("HEAD", self.head);
         program.constant("QUERY_HEADS", self.query_heads);
         program.constant("KV_HEADS", self.kv_heads);

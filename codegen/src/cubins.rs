@@ -20,6 +20,9 @@ pub fn compile_as(plan: &Plan, target: &Target, sm: u32, nvrtc: &Nvrtc) -> Resul
     Ok(Builder::new(nvrtc, sm).build(vec![generate(plan, target, BEST)?])?.remove(0))
 }
 
+/// A source whose first line starts with this is compiled with the option that follows.
+pub(crate) const OPTIONS: &str = "// nvrtc ";
+
 /// Remembers what it has compiled.
 pub struct Builder<'a> {
     nvrtc: &'a Nvrtc,
@@ -60,7 +63,8 @@ impl<'a> Builder<'a> {
             format!("--gpu-architecture=sm_{}{}", self.sm, if self.sm == 90 { "a" } else { "" });
         let options =
             [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
-        let options = options.map(String::from);
+        let own = source.lines().next().and_then(|line| line.strip_prefix(OPTIONS));
+        let options = options.into_iter().chain(own).map(String::from).collect_vec();
         self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)
     }
 }

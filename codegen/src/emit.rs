@@ -2,13 +2,13 @@
 //! as kernels/cuda/rows.cuh describes them.
 //!
 //! It works backwards from what is wanted: each op asks its operands for the columns that it needs, down to
-//! loads, row statistics and the anchor's result. Values stay in f32 until they are stored, which is both
-//! faster and closer to exact than rounding after every op.
+//! loads, row statistics and the anchor's result. Values of the 16-bit types stay in f32 until they are stored,
+//! which is both faster and closer to exact than rounding after every op.
 
 use std::collections::HashMap;
 
 use ingot_ir::fused::Pairing;
-use ingot_ir::{Function, Op, Reduce, Rows, Value};
+use ingot_ir::{DType, Function, Op, Reduce, Rows, Type, Value};
 use itertools::Itertools;
 
 use crate::column::Column;
@@ -26,6 +26,8 @@ pub struct Scope<'a> {
     pub taps: &'a [usize],
     /// Whether neighbouring lanes run the function on neighbouring columns, and so can reduce them together.
     pub lanes_cooperate: bool,
+    /// Whether to round the anchor's result, as some main loops do and others do not.
+    pub rounds_anchor: bool,
 }
 
 /// What a row function does with its values.
@@ -39,7 +41,7 @@ pub enum Purpose<'a> {
 pub struct RowFunction {
     /// How many columns one call covers.
     pub lanes: usize,
-    /// How many loads it holds until its closure runs.
+    /// How many loads each call holds until its closure runs. Calls share those of single numbers.
     pub loads: usize,
     /// The statements of a function of `step`, `row` and `col`.
     pub body: Vec<String>,
@@ -62,7 +64,7 @@ pub fn row_function(scope: Scope, purpose: Purpose, width: usize, most_lanes: us
     let closure = ["return [=](const auto& inputs) {".to_owned()].into_iter().chain(indented(emitter.steps));
     RowFunction {
         lanes: most_lanes,
-        loads: emitter.loads.len(),
+        loads: emitter.loads.len() - emitter.scalars,
         body: emitter.loads.into_iter().chain(closure).chain(["};".into()]).collect(),
     }
 }
@@ -101,6 +103,8 @@ struct Emitter<'a> {
     lanes: usize,
     /// Runs as soon as the function is called.
     loads: Vec<String>,
+    /// How many of those are of weights that are a single number.
+    scalars: usize,
     /// Runs in the closure that it returns.
     steps: Vec<String>,
     known: HashMap<(Value, Column), String>,
@@ -113,7 +117,7 @@ struct Emitter<'a> {
 impl<'a> Emitter<'a> {
     fn new(scope: Scope<'a>, lanes: usize) -> Self {
         let (loads, steps, known) = Default::default();
-        Self { scope, lanes, loads, steps, known, variables: 0, depth: 0, is_misaligned: false }
+        Self { scope, lanes, loads, steps, known, scalars: 0, variables: 0, depth: 0, is_misaligned: false }
     }
 
     fn store(&mut self, result: Value, width: usize) {
@@ -153,14 +157,23 @@ impl<'a> Emitter<'a> {
                 self.steps.push(format!("store<{}>({address}, {row});", self.lanes_at(at)));
                 row
             }
+            Op::Param if node.ty == Type::SCALAR => {
+                self.scalars += usize::from(self.depth == 0);
+                let packed = self.load(format!("fetch_scalar({})", parameter(value)));
+                self.define(format!("widen({packed})"))
+            }
             Op::Param | Op::Gather => {
                 let address = self.address(value, at);
                 let packed = self.load(format!("fetch<{}>({address})", self.lanes_at(at)));
                 self.define(format!("widen({packed})"))
             }
             _ => {
-                let expression = self.compute(value, at);
-                self.define(expression)
+                let exact = self.compute(value, at);
+                self.define(if node.ty.dtype == DType::E4M3 {
+                    format!("round_to_fp8({exact})")
+                } else {
+                    exact
+                })
             }
         };
         self.known.insert((value, at.clone()), name.clone());
@@ -188,10 +201,20 @@ impl<'a> Emitter<'a> {
                 let arguments = reads.map(|(operand, at)| self.value(node.operands[operand], at)).join(", ");
                 format!("rotate<{head}, {half}>({at}, {arguments})")
             }
-            Op::Linear | Op::Attention { .. } => {
+            Op::Permute => {
+                let (order, last) = (self.value(node.operands[1], at), node.ty.cols - 1);
+                let member = self.member(node.operands[0], &Column::Only, 1);
+                format!("permute<{last}>({order}, {member})")
+            }
+            Op::Linear | Op::Experts { .. } | Op::Attention { .. } => {
                 let (col, shift) = at.unshifted();
                 let tap = self.scope.taps.iter().position(|&tap| tap == shift).unwrap_or_default();
-                format!("anchor<{}>(inputs, row, {tap}, {col})", self.lanes_at(at))
+                let result = format!("anchor<{}>(inputs, row, {tap}, {col})", self.lanes_at(at));
+                if self.scope.rounds_anchor {
+                    format!("round_to<{}>({result})", node.ty.dtype)
+                } else {
+                    result
+                }
             }
             _ => unreachable!("`{}` is not part of a kernel", node.op),
         }
@@ -210,14 +233,19 @@ impl<'a> Emitter<'a> {
         }
 
         self.require_multiple(1, at);
+        format!("reduce_serially<op::{kind}, {size}>({})", self.member(operand, at, size))
+    }
+
+    /// A lambda that gives one column of `value`, by its index in a group.
+    fn member(&mut self, value: Value, group: &Column, size: usize) -> String {
         let (outer_steps, outer_known) = (std::mem::take(&mut self.steps), self.known.clone());
         self.depth += 1;
         let depth = self.depth;
-        let member = self.value(operand, &Column::Member { group: at.clone().into(), size, depth });
+        let member = self.value(value, &Column::Member { group: group.clone().into(), size, depth });
         self.depth -= 1;
         self.known = outer_known;
         let body = std::mem::replace(&mut self.steps, outer_steps).join(" ");
-        format!("reduce_serially<op::{kind}, {size}>([&](u32 i{depth}) {{ {body} return {member}; }})")
+        format!("[&](u32 i{depth}) {{ {body} return {member}; }}")
     }
 
     /// Where an elementwise op over `width` columns reads `operand`.

@@ -9,6 +9,7 @@ mod loops;
 mod matmul;
 pub mod nvrtc;
 mod program;
+mod route;
 mod sampling;
 mod tiled;
 mod wgmma;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use ingot_ir::launch::Launch;
-use ingot_ir::{Function, Op, Rows, Value};
+use ingot_ir::{Function, Numerics, Op, Rows, Value};
 use itertools::Itertools;
 
 use crate::emit::{MOST_LANES, Purpose, RowFunction, Scope, indented, parameter, row_function};
@@ -56,6 +56,11 @@ impl<'a> Program<'a> {
 
     /// A program whose main loop asks for its row count and runs its row statistics.
     pub fn over_rows(kernel: &'a Function) -> Self {
+        Self::over_tiles(kernel, Numerics::Fast)
+    }
+
+    /// The same for a main loop whose blocks have another shape in each bucket.
+    pub fn over_tiles(kernel: &'a Function, numerics: Numerics) -> Self {
         let mut program = Self::new(kernel);
         let count = if extent(kernel) == Rows::Outputs { "outputs" } else { "tokens" };
         program.method("int rows(const Step& step)", [format!("return step.header->{count};")]);
@@ -72,8 +77,9 @@ impl<'a> Program<'a> {
             let function = row_function(scope, Purpose::Return(kernel[value].operands[0]), group, MOST_LANES);
             let index = program.statistics.len();
             calls.push(format!(
-                "reduce_rows<op::{kind}, {group}, {}>(rows, {index}, [&](int row, u32 col) {{",
-                function.lanes
+                "reduce_rows<op::{kind}, {group}, {}, {}>(rows, {index}, [&](int row, u32 col) {{",
+                function.lanes,
+                numerics == Numerics::BatchInvariant
             ));
             calls.extend(indented(function.body).chain(["});".into()]));
             unsynchronised.insert(value);
@@ -85,7 +91,13 @@ impl<'a> Program<'a> {
     }
 
     pub fn scope(&self) -> Scope<'_> {
-        Scope { kernel: self.kernel, statistics: &self.statistics, taps: &[], lanes_cooperate: true }
+        Scope {
+            kernel: self.kernel,
+            statistics: &self.statistics,
+            taps: &[],
+            lanes_cooperate: true,
+            rounds_anchor: false,
+        }
     }
 
     pub fn line(&mut self, line: String) {
@@ -98,7 +110,7 @@ impl<'a> Program<'a> {
 
     /// Adds a method that returns the address of a parameter.
     pub fn address(&mut self, name: &str, param: Value) {
-        self.line(format!("INLINE const Element* {name}() const {{ return {}; }}", parameter(param)));
+        self.line(format!("INLINE const auto* {name}() const {{ return {}; }}", parameter(param)));
     }
 
     /// Adds a row function, and a constant for its vector width.

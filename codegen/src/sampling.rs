@@ -1,23 +1,29 @@
 //! The kernels that begin and end every step.
 
 use ingot_ir::launch::Launch;
-use ingot_ir::{Bucket, Target};
+use ingot_ir::{Bucket, Numerics, Target};
 
 use crate::program::Source;
 
 const THREADS: usize = 256;
 const PICK_THREADS: usize = 1024;
 const MOST_PARTS: usize = 80;
+/// With no cap on the blocks, every row has this many parts, however many rows there are.
+const FIXED_PARTS: usize = 16;
 const SURVEY_BYTES: usize = 24;
 
 pub struct Sampling {
     text: String,
     scan_blocks: usize,
+    most_parts: usize,
 }
 
 impl Sampling {
-    pub fn new(vocabulary: usize, target: &Target) -> Self {
-        let scan_blocks = 6 * target.cores;
+    pub fn new(vocabulary: usize, numerics: Numerics, target: &Target) -> Self {
+        let (scan_blocks, parts) = match numerics {
+            Numerics::Fast => (6 * target.cores, MOST_PARTS),
+            Numerics::BatchInvariant => (i32::MAX as usize, FIXED_PARTS),
+        };
         let entry = |name: &str, threads: usize, call: String| {
             format!(
                 "\nextern \"C\" __global__ __launch_bounds__({threads})\n\
@@ -31,15 +37,15 @@ impl Sampling {
             entry(
                 "scan",
                 THREADS,
-                format!("scan_logits<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)"),
+                format!("scan_logits<{vocabulary}, {scan_blocks}, {parts}>(step, logits)"),
             ),
             entry(
                 "pick",
                 PICK_THREADS,
-                format!("pick_tokens<{vocabulary}, {scan_blocks}, {MOST_PARTS}>(step, logits)"),
+                format!("pick_tokens<{vocabulary}, {scan_blocks}, {parts}>(step, logits)"),
             ),
         ];
-        Self { text: text.concat(), scan_blocks }
+        Self { text: text.concat(), scan_blocks, most_parts: parts }
     }
 
     /// A source of its own, which is the same for every model.
@@ -66,7 +72,7 @@ impl Sampling {
     }
 
     fn scan_grid(&self, bucket: Bucket) -> usize {
-        self.scan_blocks.clamp(bucket.outputs, bucket.outputs * MOST_PARTS)
+        self.scan_blocks.clamp(bucket.outputs, bucket.outputs * self.most_parts)
     }
 
     fn source(&self, entry: &str, blocks: usize, threads: usize) -> Source {

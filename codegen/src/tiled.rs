@@ -1,7 +1,7 @@
 //! A matmul with the ways to tile it, for those who price or measure kernels without generating them.
 
 use anyhow::{Result, ensure};
-use ingot_ir::{Bucket, Function, Op, Target};
+use ingot_ir::{Bucket, Function, Numerics, Target};
 
 use crate::{Chooser, Engine, Matmul, Tiling};
 
@@ -17,13 +17,14 @@ impl<'a> Tiled<'a> {
     pub fn new(
         kernel: &'a Function,
         bucket: Bucket,
+        numerics: Numerics,
         target: &Target,
         choose: Chooser,
     ) -> Result<Option<Self>> {
-        let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].op == Op::Linear) else {
+        let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].op.is_matmul()) else {
             return Ok(None);
         };
-        let matmul = Matmul::new(kernel, anchor, bucket)?;
+        let matmul = Matmul::new(kernel, anchor, bucket, numerics)?;
         let tilings = matmul.tilings(target);
         ensure!(!tilings.is_empty(), "no tile of this kernel fits {target}:\n{kernel}");
         Ok(Some(Self { chosen: choose(&matmul, &tilings), matmul, tilings }))
@@ -33,7 +34,7 @@ impl<'a> Tiled<'a> {
     /// `None` for streaming, whose estimates only rank its tilings.
     pub fn ns_for_rows(&self, rows: usize, target: &Target) -> Option<f64> {
         let mut matmul = self.matmul.clone();
-        matmul.rows = rows;
+        matmul.rows = matmul.rows.min(rows);
         (!matches!(self.chosen.engine, Engine::Stream { .. }))
             .then(|| matmul.estimate_ns(&self.chosen, target))
     }

@@ -27,6 +27,9 @@ pub struct Footprint {
     /// The widest group of columns that is reduced on the way: a power of two.
     pub group: usize,
     pub pairing: Option<Pairing>,
+    /// For `experts`, the columns of all slots of one stack. A tile holds just one slot of each of its rows, so a
+    /// value must be made of whole stacks, and can read no neighbours.
+    pub stack: Option<usize>,
 }
 
 /// In each head, column `j` needs column `j + half`.
@@ -43,6 +46,24 @@ pub struct Section {
     pub results: Vec<Value>,
 }
 
+/// The shape of an `experts`.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub experts: usize,
+    /// How many each token chooses.
+    pub slots: usize,
+    /// The rows that an expert has in each stack of the weight.
+    pub width: usize,
+    pub routes: Value,
+}
+
+impl Routing {
+    /// The expected share of the experts that these tokens choose, if each chooses at random.
+    pub fn share_reached(&self, tokens: usize) -> f64 {
+        1.0 - (1.0 - self.slots as f64 / self.experts as f64).powf(tokens as f64)
+    }
+}
+
 impl Footprint {
     /// The footprint of `value`, given those of the values already in the epilogue, or `None` if one tile
     /// of the product is not enough to compute it.
@@ -51,8 +72,10 @@ impl Footprint {
         let inside = || node.operands.iter().filter(|operand| known.contains_key(operand));
         let read = || inside().map(|operand| known[operand].clone());
         let cols = || inside().map(|&operand| function[operand].ty.cols).max();
+        let whole = |stack| Self { taps: vec![0], width: node.ty.cols, group: 1, pairing: None, stack };
         let footprint = match node.op {
-            Op::Linear => Self { taps: vec![0], width: node.ty.cols, group: 1, pairing: None },
+            Op::Linear => whole(None),
+            Op::Experts { width, .. } => whole(Some(function[node.operands[2]].ty.cols / 2 * width)),
             Op::Unary(_) | Op::Append { .. } => read().next()?,
             Op::Binary(_) if cols() == Some(node.ty.cols) => read().next()?.union(&read().next_back()?)?,
             Op::Slice { start, width } => {
@@ -88,7 +111,13 @@ impl Footprint {
         let taps_are_apart = self.taps.iter().tuple_windows().all(|(low, high)| low + self.width <= *high);
         let heads_tile =
             self.splits_heads() || self.pairing.is_none_or(|pairing| pairing.head.is_power_of_two());
-        self.taps.len() <= 2 && taps_are_apart && heads_tile && self.span() <= MAX_TILE_SPAN
+        let keeps_slots = self.stack.is_none_or(|stack| {
+            let extents = self.taps.iter().chain([&self.width]);
+            self.group == 1
+                && self.pairing.is_none()
+                && extents.into_iter().all(|extent| extent.is_multiple_of(stack))
+        });
+        self.taps.len() <= 2 && taps_are_apart && keeps_slots && heads_tile && self.span() <= MAX_TILE_SPAN
     }
 
     fn union(&self, other: &Self) -> Option<Self> {
@@ -98,6 +127,7 @@ impl Footprint {
             width: self.width,
             group: self.group.max(other.group),
             pairing: pairings.copied().next(),
+            stack: self.stack,
         })
     }
 }
@@ -130,12 +160,21 @@ impl Section {
 }
 
 impl Function {
-    /// The `linear` or `attention` of a fused kernel.
+    /// The op of a fused kernel that a hand-written main loop computes.
     pub fn anchor(&self) -> Option<Value> {
         self.values().find(|&value| self[value].op.is_anchor())
     }
 
-    /// The footprint of the `linear` at `anchor`, and of everything after it in a fused kernel.
+    /// `None` unless `matmul` is an `experts`.
+    pub fn routing(&self, matmul: Value) -> Option<Routing> {
+        let (&Op::Experts { count, width }, &[_, _, routes]) = (&self[matmul].op, &self[matmul].operands[..])
+        else {
+            return None;
+        };
+        Some(Routing { experts: count, slots: self[routes].ty.cols / 2, width, routes })
+    }
+
+    /// The footprint of the matmul at `anchor`, and of everything after it in a fused kernel.
     pub fn footprints(&self, anchor: Value) -> BTreeMap<Value, Footprint> {
         let mut footprints = BTreeMap::new();
         for value in self.values().skip(anchor.index()) {

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use crate::{Function, Input, Module, Node, Op, Type};
+use itertools::Itertools;
+
+use crate::op::route;
+use crate::{DType, Function, Input, Module, Node, Op, Type};
 
 /// A value's rows. Integers are held as floats, which is exact for every extent that the verifier allows.
 pub type Matrix = Vec<Vec<f32>>;
@@ -63,6 +66,11 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
             Op::Table(values) => vec![values.iter().map(|value| value.get()).collect()],
             Op::Const(value) => vec![vec![value.get()]],
             Op::Concat => operands.iter().copied().flatten().cloned().collect(),
+            &Op::Dequantise { group } => map_rows(&|row, w| {
+                let centre = if self.main[node.operands[0]].ty.dtype == DType::U4 { 8.0 } else { 0.0 };
+                let zero = |col: usize| operands.get(2).map_or(centre, |zeros| zeros[row][col / group]);
+                (0..w.len()).map(|col| (w[col] - zero(col)) * operands[1][row][col / group]).collect()
+            }),
             Op::Unary(op) => map_rows(&|_, x| x.iter().map(|&x| op.apply(x)).collect()),
             Op::Binary(op) => {
                 let types = [0, 1].map(|side| self.main[node.operands[side]].ty);
@@ -81,8 +89,22 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
             }
             &Op::Slice { start, width } => map_rows(&|_, x| x[start..start + width].to_vec()),
             &Op::Rope { head } => map_rows(&|row, x| rope(x, &operands[1][row], &operands[2][row], head)),
+            Op::Permute => map_rows(&|_, x| {
+                operands[1][0].iter().map(|&col| x[(col as usize).min(x.len() - 1)]).collect()
+            }),
             Op::Gather => operands[1].iter().map(|index| operands[0][index[0] as usize].clone()).collect(),
             Op::Linear => map_rows(&|_, x| operands[1].iter().map(|w| dot(x, w) as f32).collect()),
+            &Op::Route { top, normalise } => map_rows(&|_, scores| route(scores, top, normalise)),
+            &Op::Experts { count, width } => map_rows(&|row, x| {
+                let (routes, depth) = (&operands[2][row], operands[1][0].len());
+                let slots = routes[..routes.len() / 2].iter().zip(x.chunks(depth).cycle());
+                let products = operands[1].chunks(count * width).cartesian_product(slots).flat_map(
+                    |(stack, (&expert, x))| {
+                        stack[expert as usize * width..][..width].iter().map(|w| dot(x, w) as f32)
+                    },
+                );
+                products.collect()
+            }),
             Op::Append { .. } => {
                 for (token, row) in tokens.iter().zip(operands[1]) {
                     let row = row.iter().map(|&x| node.ty.dtype.round(x)).collect();
@@ -112,7 +134,12 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+    // Several sums, so that each addition need not wait for the last.
+    let mut sums = [0.0; 8];
+    for (a, b) in a.chunks(sums.len()).zip(b.chunks(sums.len())) {
+        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (&a, &b))| *sum += f64::from(a) * f64::from(b));
+    }
+    sums.iter().sum()
 }
 
 fn rope(x: &[f32], cos: &[f32], sin: &[f32], head: usize) -> Vec<f32> {
@@ -144,16 +171,23 @@ fn attend(q: &[f32], keys: &[&[f32]], values: &[&[f32]], head: usize, scale: f32
 }
 
 /// Repeatable random values for the weight or parameter of this name, with `rows` standing in for a
-/// run-time extent. A matrix keeps its input's variance, and a vector is near 1 as a norm's weight is.
+/// run-time extent. A matrix keeps its input's variance, and a vector is near 1 as a norm's weight is. So do
+/// 4-bit codes, if the names of their scales and zeros say what those are.
 pub fn random_matrix(name: &str, ty: Type, rows: usize) -> Matrix {
     let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
     let mut rng = fastrand::Rng::with_seed(seed);
     let (centre, deviation) = match ty.fixed_rows() {
+        Some(_) if ty.dtype == DType::U4 => (7.5, 4.6),
+        Some(_) if name.contains("zero") => (8.0, 1.0),
         Some(1) => (1.0, 0.2),
+        Some(_) if name.contains("scale") => {
+            (0.02 / (ty.cols as f32).sqrt(), 0.004 / (ty.cols as f32).sqrt())
+        }
         Some(_) => (0.0, (ty.cols as f32).powf(-0.5)),
         None => (0.0, 1.0),
     };
-    let mut element = || ty.dtype.round(centre + (rng.f32() - 0.5) * 12f32.sqrt() * deviation);
+    let dtype = if name.contains("zero") { DType::U4 } else { ty.dtype };
+    let mut element = || dtype.round(centre + (rng.f32() - 0.5) * 12f32.sqrt() * deviation);
     (0..ty.fixed_rows().unwrap_or(rows)).map(|_| (0..ty.cols).map(|_| element()).collect()).collect()
 }
 

@@ -63,7 +63,7 @@ pub struct Launch {
     pub maps: Vec<TensorMap>,
 }
 
-/// Describes an operand of 16-bit elements to Hopper's copy engine, in swizzled boxes of 64 columns.
+/// Describes an operand to Hopper's copy engine, in swizzled boxes of 64 columns. A column is always two bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorMap {
     pub operand: usize,
@@ -76,6 +76,8 @@ pub struct TensorMap {
 /// How the host must cut a step's attention into items.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AttentionWork {
+    /// Whether a sequence that brings one token gets decode items. Otherwise it is a prefill like any other.
+    pub has_decodes: bool,
     /// How many decode items fill the card.
     pub decode_items: usize,
     /// A context is split only if it is longer than this, since merging costs as much as reading that.

@@ -5,6 +5,7 @@
 //! rounds once, to its own result type.
 
 pub mod bucket;
+pub mod e4m3;
 pub mod fused;
 pub mod graph;
 pub mod interpret;
@@ -21,7 +22,7 @@ mod verify;
 pub use bucket::{Bucket, Phase};
 pub use graph::{Function, Module, Node, Value};
 pub use op::{Binary, Input, Op, Reduce, Scalar, Unary};
-pub use plan::Plan;
+pub use plan::{Numerics, Plan};
 pub use target::Target;
 pub use trace::{Tensor, Tracer};
 pub use types::{DType, Rows, Type};

@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString};
 
@@ -22,6 +23,11 @@ pub enum Op {
     Const(Scalar),
     /// `concat w…` stacks the rows of weights. It happens once, as they load.
     Concat,
+    /// `dequantise w, scales, zeros` is `(w - zeros) · scales`, where those have a column for each `group` of
+    /// `w`'s. Without zeros, FP8 is centred on 0 and 4-bit codes on 8. It happens inside a matmul's main loop.
+    Dequantise {
+        group: usize,
+    },
     Unary(Unary),
     /// Operands broadcast as [`Type::broadcast_column`] says.
     Binary(Binary),
@@ -40,10 +46,25 @@ pub enum Op {
     Rope {
         head: usize,
     },
+    /// `permute x, order` has column `order[c]` of `x` as its column `c`, or the nearest that exists.
+    Permute,
     /// `gather table, index` takes the table's row for each row of the index.
     Gather,
-    /// `linear x, w` is `x · wᵀ`.
+    /// `linear x, w` is `x · wᵀ`. The two have one type, or `w` is FP8.
     Linear,
+    /// `route scores` is the columns of a token's `top` largest scores, best first, and then their shares of a
+    /// softmax: over those alone if `normalise` is set, and otherwise over all. Each choice is a *slot*.
+    Route {
+        top: usize,
+        normalise: bool,
+    },
+    /// `experts x, w, routes` is a `linear` for each slot, by the `width` rows of `w` that its expert has. `w`
+    /// holds `count` experts' rows, and `x` has one input for all slots or one for each. If `w` is several such
+    /// stacks, the result has all slots for the first, then all for the next.
+    Experts {
+        count: usize,
+        width: usize,
+    },
     /// `append cache, x` is the cache with each token's row stored at that token's position.
     Append {
         head: usize,
@@ -73,7 +94,12 @@ impl Op {
 
     /// Whether a hand-written main loop computes the op. A kernel has at most one of these.
     pub fn is_anchor(&self) -> bool {
-        matches!(self, Self::Linear | Self::Attention { .. })
+        self.is_matmul() || matches!(self, Self::Attention { .. } | Self::Route { .. })
+    }
+
+    /// Whether the op multiplies its first operand by its second, a weight.
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Self::Linear | Self::Experts { .. })
     }
 }
 
@@ -103,6 +129,7 @@ pub enum Unary {
     /// Only rounds.
     Cast,
     Neg,
+    Abs,
     Exp,
     Rsqrt,
     Sigmoid,
@@ -118,6 +145,7 @@ impl Unary {
         match self {
             Self::Cast => x,
             Self::Neg => -x,
+            Self::Abs => x.abs(),
             Self::Exp => x.exp(),
             Self::Rsqrt => x.sqrt().recip(),
             Self::Sigmoid => (1.0 + (-x).exp()).recip(),
@@ -137,6 +165,8 @@ pub enum Binary {
     Mul,
     Div,
     Max,
+    /// `quantise x, scale` divides, and rounds to FP8. Multiplying by the scale dequantises.
+    Quantise,
 }
 
 impl Binary {
@@ -146,7 +176,7 @@ impl Binary {
             Self::Add => a + b,
             Self::Sub => a - b,
             Self::Mul => a * b,
-            Self::Div => a / b,
+            Self::Div | Self::Quantise => a / b,
             Self::Max => a.max(b),
         }
     }
@@ -171,6 +201,16 @@ impl Reduce {
             Self::Peak => group.iter().copied().fold(f32::NEG_INFINITY, f32::max),
         }
     }
+}
+
+/// One row of [`Op::Route`]. Ties go to the first, and a NaN loses to any number.
+pub fn route(scores: &[f32], top: usize, normalise: bool) -> Vec<f32> {
+    let score = |expert: usize| scores[expert].max(f32::NEG_INFINITY) + 0.0;
+    let ranked = (0..scores.len()).sorted_by(|&a, &b| score(b).total_cmp(&score(a))).collect_vec();
+    let mass = |&expert: &usize| (score(expert) - score(ranked[0])).exp();
+    let total: f32 = ranked[..if normalise { top } else { ranked.len() }].iter().map(mass).sum();
+    let shares = ranked[..top].iter().map(|expert| mass(expert) / total);
+    ranked[..top].iter().map(|&expert| expert as f32).chain(shares).collect()
 }
 
 /// An f32 that compares and hashes by its bits, so that ops can be keys.

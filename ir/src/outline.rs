@@ -18,7 +18,8 @@ impl Function {
     /// group that reads it gets a copy of the computation.
     pub fn is_rematerialised(&self, value: Value) -> bool {
         let node = &self[value];
-        matches!(node.op, Op::Const(_)) || (node.op.is_elementwise() && !node.ty.is_activation())
+        matches!(node.op, Op::Const(_) | Op::Dequantise { .. })
+            || (node.op.is_elementwise() && !node.ty.is_activation())
     }
 
     /// Whether anything but the members of `group` reads `value`.

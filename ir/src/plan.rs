@@ -14,7 +14,7 @@ pub const ARENA_ALIGNMENT: usize = 256;
 pub struct Plan {
     pub weights: Vec<Recipe>,
     pub caches: Vec<CacheLayout>,
-    /// Fused groups, shared between layers and buckets. Each has at most one `linear` or `attention`.
+    /// Fused groups, shared between layers and buckets. Each has at most one anchor.
     pub kernels: Vec<Function>,
     pub schedules: Vec<Schedule>,
     /// The size of the one arena that holds every bucket's activations.
@@ -23,6 +23,18 @@ pub struct Plan {
     pub vocabulary: usize,
     /// The most tokens in a sequence, if the model looks positions up in a table.
     pub positions: Option<usize>,
+    pub numerics: Numerics,
+}
+
+/// What a token's results may depend on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Numerics {
+    /// Each bucket rounds and sums in whatever way is quickest for it.
+    #[default]
+    Fast,
+    /// Only on its own sequence, to the last bit, whatever the bucket and the other tokens of its step.
+    BatchInvariant,
 }
 
 /// How to make one resident matrix while the checkpoint loads.
@@ -46,7 +58,7 @@ pub struct Part {
     pub rows: usize,
 }
 
-/// One cache of keys or of values, laid out as `[page][head][PAGE_TOKENS][head_size]`.
+/// One cache of keys or of values, which a GPU lays out as `[page][head][PAGE_TOKENS][head_size]`.
 ///
 /// All caches number their pages alike, so one page table serves them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,7 +75,7 @@ pub struct Schedule {
     pub calls: Vec<Call>,
     /// The arena offset of the logits: a row of f32 for each output.
     pub logits: usize,
-    /// The cost model's time for a full step, in nanoseconds.
+    /// The cost model's time for a full step, in nanoseconds. Zero if the passes did not price it.
     pub estimated_ns: u64,
 }
 

@@ -59,6 +59,11 @@ impl Target {
         }
     }
 
+    /// Whether its tensor cores multiply FP8, at twice the rate of `flops`.
+    pub fn multiplies_fp8(&self) -> bool {
+        self.sm >= Some(89)
+    }
+
     /// Whether a kernel may start before its predecessor ends (programmatic dependent launch).
     pub fn overlaps_launches(&self) -> bool {
         self.sm >= Some(90)

@@ -21,7 +21,7 @@ use std::ops;
 
 use anyhow::Result;
 
-use crate::{Binary, DType, Function, Input, Module, Op, Reduce, Rows, Type, Unary, Value};
+use crate::{Binary, DType, Function, Input, Module, Op, Reduce, Rows, Type, Unary, Value, e4m3};
 
 /// The graph recorded so far.
 pub struct Tracer {
@@ -69,7 +69,12 @@ impl Tracer {
 
     /// The checkpoint's tensor of this name. A vector has one row.
     pub fn weight(&self, name: &str, rows: usize, cols: usize) -> Tensor<'_> {
-        self.leaf(Op::Weight(name.to_owned()), Type::new(self.dtype, Rows::Fixed(rows), cols))
+        self.weight_in(self.dtype, name, rows, cols)
+    }
+
+    /// [`Self::weight`] in a type of its own, as a quantised one or its scales have.
+    pub fn weight_in(&self, dtype: DType, name: &str, rows: usize, cols: usize) -> Tensor<'_> {
+        self.leaf(Op::Weight(name.to_owned()), Type::new(dtype, Rows::Fixed(rows), cols))
     }
 
     /// A row of f32 constants.
@@ -167,6 +172,11 @@ impl<'t> Tensor<'t> {
         self.tracer.apply(Op::Slice { start, width }, [self], self.ty.dtype)
     }
 
+    /// The columns that `order`, an f32 weight, names.
+    pub fn permute(self, order: Self) -> Self {
+        self.tracer.apply(Op::Permute, [self, order], self.ty.dtype)
+    }
+
     /// This table's row for each row of `index`.
     pub fn gather(self, index: Self) -> Self {
         self.tracer.apply(Op::Gather, [self, index], self.ty.dtype)
@@ -178,12 +188,16 @@ impl<'t> Tensor<'t> {
     }
 
     pub fn linear(self, weight: Self) -> Self {
-        self.tracer.apply(Op::Linear, [self, weight], self.ty.dtype)
+        self.linear_to(self.ty.dtype, weight)
+    }
+
+    pub fn linear_to(self, dtype: DType, weight: Self) -> Self {
+        self.tracer.apply(Op::Linear, [self, weight], dtype)
     }
 
     /// [`Self::linear`] with the f32 result that sampling reads.
     pub fn logits(self, weight: Self) -> Self {
-        self.tracer.apply(Op::Linear, [self, weight], DType::F32)
+        self.linear_to(DType::F32, weight)
     }
 
     pub fn rope(self, rotation: Rotation<'t>, head: usize) -> Self {
@@ -220,6 +234,52 @@ impl<'t> Tensor<'t> {
 
     fn float_type(self) -> DType {
         if self.ty.dtype == DType::I32 { DType::F32 } else { self.ty.dtype }
+    }
+}
+
+/// Mixtures of experts. A token's slots are runs of columns, as heads are.
+impl Tensor<'_> {
+    /// Chooses each token's `top` experts by these scores. See [`Op::Route`].
+    pub fn route(self, top: usize, normalise: bool) -> Self {
+        self.tracer.apply(Op::Route { top, normalise }, [self], DType::F32)
+    }
+
+    /// Multiplies by each slot's expert. `weight` is `count` experts' rows, one after another.
+    pub fn experts(self, weight: Self, count: usize, routes: Self) -> Self {
+        let width = weight.ty.fixed_rows().and_then(|rows| rows.checked_div(count)).unwrap_or(0);
+        self.tracer.apply(Op::Experts { count, width }, [self, weight, routes], self.ty.dtype)
+    }
+
+    /// Adds up the slots, each at its share.
+    pub fn mix(self, routes: Self) -> Self {
+        let slots = (routes.ty.cols / 2).max(1);
+        let (shared, width) = (self.in_f32(|x| x * routes.slice(slots, slots)), self.ty.cols / slots);
+        let slot = |index: usize| shared.slice(index * width, width).cast(DType::F32);
+        (1..slots).map(slot).fold(slot(0), |sum, slot| sum + slot).cast(self.ty.dtype)
+    }
+}
+
+/// Quantisation.
+impl Tensor<'_> {
+    /// The weight that these codes stand for. The scales and zeros have a column for each `group` of theirs.
+    pub fn dequantise(self, group: usize, scales: Self, zeros: Option<Self>) -> Self {
+        let (tracer, op) = (self.tracer, Op::Dequantise { group });
+        match zeros {
+            Some(zeros) => tracer.apply(op, [self, scales, zeros], tracer.dtype),
+            None => tracer.apply(op, [self, scales], tracer.dtype),
+        }
+    }
+
+    /// Quantises to FP8 at this scale, and dequantises again. The passes decide where each half happens.
+    pub fn through_fp8(self, scale: Self) -> Self {
+        let codes = self.tracer.apply(Op::Binary(Binary::Quantise), [self, scale], DType::E4M3);
+        self.tracer.apply(Op::Binary(Binary::Mul), [codes, scale], self.ty.dtype)
+    }
+
+    /// The scale at which each row fills the range of FP8. A row of zeros gets a small one.
+    pub fn fp8_scale(self) -> Self {
+        let peak = self.unary(Unary::Abs).reduce(Reduce::Peak, self.ty.cols);
+        (peak * e4m3::MAX.recip()).with_constant(Binary::Max, e4m3::LEAST_SCALE)
     }
 }
 

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
+use crate::e4m3;
+
 /// An element type.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumString,
@@ -15,22 +17,45 @@ pub enum DType {
     F16,
     /// Token ids, positions and row numbers. Arithmetic reads them as floats.
     I32,
+    /// FP8.
+    E4M3,
+    /// The codes of a 4-bit weight, from 0 to 15. Each eight lie in one word, as [`DType::NIBBLES`] says.
+    U4,
 }
 
 impl DType {
-    pub fn bytes(self) -> usize {
+    /// Which nibble of a little-endian word holds each of its [`Self::U4`] codes. Neighbours lie sixteen bits
+    /// apart, so that one mask turns them into a pair of 16-bit floats.
+    pub const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+
+    pub fn bits(self) -> usize {
         match self {
-            Self::F32 | Self::I32 => 4,
-            Self::BF16 | Self::F16 => 2,
+            Self::F32 | Self::I32 => 32,
+            Self::BF16 | Self::F16 => 16,
+            Self::E4M3 => 8,
+            Self::U4 => 4,
         }
     }
 
+    /// The bytes that one element reaches into.
+    pub fn bytes(self) -> usize {
+        self.bits().div_ceil(8)
+    }
+
+    /// Whether arithmetic can have this type without a scale.
+    pub fn is_plain_float(self) -> bool {
+        matches!(self, Self::F32 | Self::BF16 | Self::F16)
+    }
+
     /// The nearest value of this type.
+    #[inline]
     pub fn round(self, value: f32) -> f32 {
         match self {
             Self::F32 | Self::I32 => value,
             Self::BF16 => half::bf16::from_f32(value).to_f32(),
             Self::F16 => half::f16::from_f32(value).to_f32(),
+            Self::E4M3 => e4m3::decode(e4m3::encode(value)),
+            Self::U4 => value.round_ties_even().clamp(0.0, 15.0),
         }
     }
 }
@@ -77,7 +102,7 @@ impl Type {
     }
 
     pub fn row_bytes(self) -> usize {
-        self.cols * self.dtype.bytes()
+        (self.cols * self.dtype.bits()).div_ceil(8)
     }
 
     /// Which of this operand's columns an elementwise op reads for column `col` of its `width`.

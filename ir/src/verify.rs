@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use crate::{DType, Function, Input, Module, Node, Op, Rows, Type, Value};
+use crate::{Binary, DType, Function, Input, Module, Node, Op, Rows, Type, Value};
 
 /// Keeps every product of two extents far from overflow.
 const MAX_EXTENT: usize = 1 << 24;
@@ -12,8 +12,11 @@ impl Op {
     /// The type of this op's result when it is rounded to `dtype`. Leaves and calls state their own.
     pub fn infer(&self, operands: &[Type], dtype: DType) -> Result<Type> {
         ensure!(dtype != DType::I32, "only inputs are integers");
+        ensure!(dtype != DType::U4 || *self == Op::Concat, "only weights have four bits");
+        ensure!(*self != Op::Binary(Binary::Quantise) || dtype == DType::E4M3, "`quantise` makes only e4m3");
         let ty = |rows, cols| Type::new(dtype, rows, cols);
-        let is_row = |x: &Type| x.is_activation() || x.rows == Rows::Fixed(1);
+        let is_row = |x: &Type| x.is_activation() || (x.rows == Rows::Fixed(1) && x.dtype != DType::U4);
+        let multiplies = |x: &Type, other: &Type| [x.dtype, DType::E4M3].contains(&other.dtype);
         let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
         Ok(match (self, operands) {
             (Op::Concat, parts @ [first, ..])
@@ -21,6 +24,24 @@ impl Op {
             {
                 let rows: Option<usize> = parts.iter().map(|w| w.fixed_rows()).sum();
                 ty(Rows::Fixed(rows.context("only weights can be concatenated")?), first.cols)
+            }
+            (&Op::Dequantise { group }, [w, factors @ ..])
+                if w.fixed_rows().is_some() && dtype.is_plain_float() =>
+            {
+                let most_factors = match w.dtype {
+                    DType::E4M3 => 1,
+                    DType::U4 => 2,
+                    _ => bail!("{w} is not quantised"),
+                };
+                let fits = |factor: &Type| {
+                    factor.dtype.is_plain_float()
+                        && (factor.rows, factor.cols) == (w.rows, w.cols.div_ceil(group))
+                };
+                ensure!(
+                    group > 0 && (1..=most_factors).contains(&factors.len()) && factors.iter().all(fits),
+                    "{w} needs a scale for each group of each row, and only 4-bit codes have zeros"
+                );
+                ty(w.rows, w.cols)
             }
             (Op::Unary(_), [x]) if is_row(x) => ty(x.rows, x.cols),
             (Op::Binary(_), [a, b]) if is_row(a) && is_row(b) => {
@@ -46,6 +67,13 @@ impl Op {
                 ensure!(2 * cos.cols <= head, "{} angles are too many for a head of {head}", cos.cols);
                 ty(x.rows, x.cols)
             }
+            (Op::Permute, [x, order])
+                if x.is_activation()
+                    && x.dtype == dtype
+                    && *order == Type { cols: x.cols, ..Type::SCALAR } =>
+            {
+                *x
+            }
             (Op::Gather, [table, index])
                 if table.dtype == dtype && index.dtype == DType::I32 && index.cols == 1 =>
             {
@@ -58,8 +86,28 @@ impl Op {
                 );
                 ty(index.rows, table.cols)
             }
-            (Op::Linear, [x, w]) if x.is_activation() && (x.dtype, x.cols) == (w.dtype, w.cols) => {
+            (Op::Linear, [x, w]) if x.is_activation() && x.cols == w.cols && multiplies(x, w) => {
                 ty(x.rows, w.fixed_rows().context("the second operand must be a weight")?)
+            }
+            (&Op::Route { top, .. }, [scores])
+                if scores.rows == Rows::Tokens && dtype == DType::F32 && (1..=scores.cols).contains(&top) =>
+            {
+                ty(Rows::Tokens, 2 * top)
+            }
+            (&Op::Experts { count, width }, [x, w, routes])
+                if x.rows == Rows::Tokens
+                    && routes.rows == x.rows
+                    && x.dtype.is_plain_float()
+                    && multiplies(x, w) =>
+            {
+                let (slots, rows, stack) =
+                    (routes.cols / 2, w.fixed_rows().unwrap_or(0), count.saturating_mul(width));
+                ensure!(divides(stack, rows), "{w} is not stacks of {count} experts of {width} rows");
+                ensure!(
+                    [w.cols, slots * w.cols].contains(&x.cols),
+                    "{x} is not one input, or one for each of {slots} slots"
+                );
+                ty(x.rows, rows / count * slots)
             }
             (&Op::Append { head }, [cache, x])
                 if *cache == ty(Rows::Cached, x.cols) && x.rows == Rows::Tokens && divides(head, x.cols) =>
@@ -69,7 +117,9 @@ impl Op {
             (&Op::Attention { head, .. }, [q, keys, values])
                 if q.rows == Rows::Tokens
                     && keys == values
-                    && (keys.dtype, keys.rows) == (q.dtype, Rows::Cached) =>
+                    && keys.rows == Rows::Cached
+                    && q.dtype.is_plain_float()
+                    && multiplies(q, keys) =>
             {
                 ensure!(
                     divides(head, keys.cols) && divides(keys.cols, q.cols),
@@ -112,6 +162,10 @@ impl Function {
             extents.iter().all(|extent| (1..=MAX_EXTENT).contains(extent)),
             "extents run from 1 to {MAX_EXTENT}"
         );
+        ensure!(
+            node.ty.dtype != DType::U4 || (node.ty.fixed_rows().is_some() && node.ty.cols.is_multiple_of(8)),
+            "four bits are only for weights, with a multiple of 8 columns"
+        );
         let operands = node.operands.iter().map(|&operand| self[operand].ty).collect_vec();
         let result_of = |callee: usize, index: usize| {
             let callee = callees.get(callee).context("no such function can be called from here")?;
@@ -152,8 +206,23 @@ impl Function {
             self.nodes().filter(|(_, node)| matches!(node.op, Op::Cache(_))).map(|(_, node)| &node.op);
         ensure!(caches.all_unique(), "a cache is named twice");
         for (value, node) in self.nodes() {
+            if let (&Op::Experts { count, .. }, &[_, _, routes]) = (&node.op, &node.operands[..]) {
+                let Node { op, operands, .. } = &self[routes];
+                let chooses = matches!(op, Op::Route { .. }) && self[operands[0]].ty.cols == count;
+                ensure!(chooses, "`experts` needs a `route` among its {count} experts");
+            }
             match (&node.op, &node.operands[..]) {
-                (Op::Linear, [_, weight]) => ensure!(is_stored(weight), "`linear` needs a stored weight"),
+                (op, [_, weight, ..]) if op.is_matmul() => {
+                    let is_quantised = matches!(self[*weight].op, Op::Dequantise { .. });
+                    ensure!(is_stored(weight) || is_quantised, "a matmul needs a stored weight");
+                }
+                (Op::Dequantise { .. }, parts) => {
+                    let is_multiplied = self.users(value).all(|user| self[user].op.is_matmul());
+                    ensure!(
+                        parts.iter().all(is_stored) && is_multiplied,
+                        "`dequantise` takes stored weights to a matmul"
+                    );
+                }
                 (Op::Concat, parts) => {
                     let is_weight = |&part: &Value| matches!(self[part].op, Op::Weight(_) | Op::Param);
                     ensure!(parts.iter().all(is_weight), "`concat` needs a checkpoint's weights");

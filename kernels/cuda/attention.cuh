@@ -1,5 +1,6 @@
 // What the attention kernels share.
 #pragma once
+#include "codes.cuh"
 #include "rows.cuh"
 
 // The peak score before any key is seen. It is finite, so that a tile with no visible key gives no NaN.
@@ -19,6 +20,8 @@ struct NoInputs {};
 
 template <class Program> struct AttentionShape {
   static constexpr int HEAD = Program::HEAD, WIDTH = Program::QUERY_HEADS * HEAD;
+  // Shared memory and fragments hold a head in runs of 64 columns, of which the last may be partly empty.
+  static constexpr int RUNS = ceil_div(HEAD, 64);
   // The query heads that share a cached head.
   static constexpr int GROUP = Program::QUERY_HEADS / Program::KV_HEADS;
   // Softmax runs in base 2.

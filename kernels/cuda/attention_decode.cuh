@@ -15,38 +15,46 @@ template <int HEAD> struct alignas(16) WarpResult {
 
 // One warp's running attention. Queries are the rows of the scores and the columns of the output, so the
 // probabilities come out of one product laid out as the next one wants them.
-template <class T, int HEAD> struct SlabWalker {
-  static constexpr int SLAB = 16;
+template <class T, class Cached, int HEAD> struct SlabWalker {
+  static constexpr int SLAB = 16, KEY_RUNS = ceil_div(HEAD, 32), VALUE_RUNS = ceil_div(HEAD, 64);
   const int g = lane_id() / 4, t = lane_id() % 4;
-  uint4 queries[HEAD / 32], keys[2][HEAD / 32], values[4][HEAD / 64];
-  float weighted[HEAD / 16][4] = {};
+  // Each starts with eight columns as the cache holds them.
+  uint4 keys[2][KEY_RUNS], values[4][VALUE_RUNS];
+  float weighted[4 * VALUE_RUNS][4] = {};
   float peak = NO_PEAK, mass = 0.0f;
+
+  // Columns past the head's end repeat its last ones. Their queries are zero, and their results are dropped.
+  static INLINE int within_head(int col) { return HEAD % 64 == 0 ? col : least(col, HEAD - 8); }
+  static INLINE uint4 widened(uint4 held) { return widen_eight<T>(eight_of<Cached>(held, 0)); }
 
   // `read(token, col, held)` gives eight columns of one of the slab's tokens.
   template <class Read> INLINE void set_keys(Read read) {
     unrolled_for (int i = 0; i < 2; ++i)
-      unrolled_for (int c = 0; c < HEAD / 32; ++c) keys[i][c] = read(g + 8 * i, 32 * c + 8 * t, keys[i][c]);
+      unrolled_for (int c = 0; c < KEY_RUNS; ++c)
+        keys[i][c] = read(g + 8 * i, within_head(32 * c + 8 * t), keys[i][c]);
   }
 
   template <class Read> INLINE void set_values(Read read) {
     unrolled_for (int i = 0; i < 4; ++i)
-      unrolled_for (int c = 0; c < HEAD / 64; ++c)
-        values[i][c] = read(token_of(i), 64 * c + 8 * g, values[i][c]);
+      unrolled_for (int c = 0; c < VALUE_RUNS; ++c)
+        values[i][c] = read(token_of(i), within_head(64 * c + 8 * g), values[i][c]);
   }
 
   // The token of a lane's score `i`, and of its values `i`.
   INLINE int token_of(int i) const { return 2 * t + i % 2 + i / 2 * 8; }
 
-  // Only the slab's tokens from `begin` to `end` count.
-  INLINE Vec<4> score(float scale, int begin, int end) const {
+  // `queries(c)` gives this lane's columns of run `c`. Only the slab's tokens from `begin` to `end` count.
+  template <class Queries> INLINE Vec<4> score(Queries queries, float scale, int begin, int end) const {
     // There are only eight queries, so the fragment's lower rows hold the second half of each one's columns.
     float upper[2][4] = {}, lower[2][4] = {};
-    unrolled_for (int c = 0; c < HEAD / 32; ++c)
+    unrolled_for (int c = 0; c < KEY_RUNS; ++c) {
+      const uint4 query = queries(c), both = {query.x, query.z, query.y, query.w};
       unrolled_for (int i = 0; i < 2; ++i) {
-        const uint4 both = {queries[c].x, queries[c].z, queries[c].y, queries[c].w};
-        mma<T>(upper[i], both, keys[i][c].x, keys[i][c].y);
-        mma<T>(lower[i], both, keys[i][c].z, keys[i][c].w);
+        const uint4 key = widened(keys[i][c]);
+        mma<T>(upper[i], both, key.x, key.y);
+        mma<T>(lower[i], both, key.z, key.w);
       }
+    }
     return tabulate<4>([&](int i) {
       return begin <= token_of(i) && token_of(i) < end
                  ? (upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]) * scale
@@ -62,10 +70,10 @@ template <class T, int HEAD> struct SlabWalker {
     mass = across_vector<op::mean>(mass * kept, p);
 
     const float kept_by_head[2] = {__shfl_sync(~0u, kept, 8 * t), __shfl_sync(~0u, kept, 8 * t + 4)};
-    unrolled_for (int f = 0; f < HEAD / 16; ++f) {
+    unrolled_for (int f = 0; f < 4 * VALUE_RUNS; ++f) {
       unrolled_for (int i = 0; i < 4; ++i) weighted[f][i] *= kept_by_head[i % 2];
       const auto word = [&](int i) {
-        const uint4 v = values[i][f / 4];
+        const uint4 v = widened(values[i][f / 4]);
         return f % 4 == 0 ? v.x : f % 4 == 1 ? v.y : f % 4 == 2 ? v.z : v.w;
       };
       constexpr u32 LOW = 0x5410, HIGH = 0x7632;
@@ -79,12 +87,18 @@ template <class T, int HEAD> struct SlabWalker {
     const float total = across_lanes<op::mean, 4>(mass);
     if (t == 0 && g < HEADS) results[g].peak = peak, results[g].mass = total;
     unrolled_for (int i = 0; i < 2; ++i)
-      unrolled_for (int f = 0; f < HEAD / 16; ++f)
-        if (2 * t + i < HEADS)
+      unrolled_for (int f = 0; f < 4 * VALUE_RUNS; ++f)
+        if (2 * t + i < HEADS && (HEAD % 64 == 0 || f / 4 * 64 + 8 * g < HEAD))
           store<2>(results[2 * t + i].weighted + f / 4 * 64 + 8 * g + f % 4 * 2,
                    Vec<2>{weighted[f][i], weighted[f][2 + i]});
   }
 };
+
+template <class T> INLINE uint4 load_eight(const T* from) {
+  if constexpr (sizeof(T) == 2) return *reinterpret_cast<const uint4*>(from);
+  const uint2 codes = *reinterpret_cast<const uint2*>(from);
+  return {codes.x, codes.y};
+}
 
 // Stages WIDTH columns of a row function's value, starting with the threads of warp WARP.
 template <int LANES, int WARP, int THREADS, class T, class F>
@@ -97,11 +111,14 @@ INLINE void stage_columns(T* to, int width, F function) {
 template <int WARPS, int AHEAD, class Program, class Wait>
 INLINE void attend_item(const Step& step, const Program& program, int index, Wait wait) {
   using T = typename Program::Element;
+  using Cached = typename Program::Cached;
   using Shape = AttentionShape<Program>;
+  using Walker = SlabWalker<T, Cached, Shape::HEAD>;
   constexpr int HEAD = Shape::HEAD, HEADS = least(Shape::GROUP, 8), RUNS = ceil_div(Shape::GROUP, 8);
-  constexpr int THREADS = 32 * WARPS, SLAB = SlabWalker<T, HEAD>::SLAB, STRIDE = SLAB * WARPS,
+  constexpr int THREADS = 32 * WARPS, SLAB = Walker::SLAB, STRIDE = SLAB * WARPS,
                 LANES = Program::OUTPUT_LANES;
-  __shared__ alignas(16) T queries[HEADS * HEAD], newest_key[HEAD], newest_value[HEAD];
+  __shared__ alignas(16) T queries[HEADS * HEAD];
+  __shared__ alignas(16) Cached newest_key[HEAD], newest_value[HEAD];
   __shared__ WarpResult<HEAD> results[WARPS][HEADS];
 
   const DecodeItem item = step.decode_items[index];
@@ -112,13 +129,14 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   const auto locate = [&](int token) {
     return token < stored_end ? Shape::cache_row(step.pages + item.pages, token, kv_head) : 0;
   };
-  const auto stored = [&](const T* cache, u32 row, int token) {
-    const T* slab = cache + u64(row) * HEAD;
+  const auto stored = [&](const Cached* cache, u32 row, int token) {
+    const Cached* slab = cache + u64(row) * HEAD;
     return [=](int i, int col, uint4) {
-      return load_streaming(slab + i * HEAD + col, token + i < stored_end, RUNS > 1 ? KEEP_IN_L2 : READ_ONCE);
+      return load_eight_streaming(slab + i * HEAD + col, token + i < stored_end,
+                                  RUNS > 1 ? KEEP_IN_L2 : READ_ONCE);
     };
   };
-  SlabWalker<T, HEAD> walker;
+  Walker walker;
   const int first_seen = Shape::first_seen(newest);
   int token = most(item.begin, first_seen / SLAB * SLAB) + SLAB * warp_id();
   const u32 first = locate(token);
@@ -126,9 +144,11 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   walker.set_keys(stored(program.keys(), first, token));
   walker.set_values(stored(program.values(), first, token));
   unrolled_for (int ahead = 1; ahead <= AHEAD; ++ahead) {
-    const u64 line = u64(locate(token + ahead * STRIDE)) * HEAD + lane_id() * 64;
-    if (token + ahead * STRIDE < stored_end && lane_id() * 64 < SLAB * HEAD)
-      prefetch_to_l2(program.keys() + line), prefetch_to_l2(program.values() + line);
+    constexpr int LINE = 128 / sizeof(Cached);
+    const u64 line = u64(locate(token + ahead * STRIDE)) * HEAD + lane_id() * LINE;
+    unrolled_for (int at = 0; at < SLAB * HEAD; at += 32 * LINE)
+      if (token + ahead * STRIDE < stored_end && at + lane_id() * LINE < SLAB * HEAD)
+        prefetch_to_l2(program.keys() + line + at), prefetch_to_l2(program.values() + line + at);
   }
   program.prefetch();
   wait();
@@ -142,22 +162,27 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
         newest_value, HEAD, [&](int col) { return program.value(step, item.row, kv_head * HEAD + col); });
   }
   __syncthreads();
-  const auto sixteen_bytes = [](const T* from) { return *reinterpret_cast<const uint4*>(from); };
-  unrolled_for (int c = 0; c < HEAD / 32; ++c)
-    walker.queries[c] =
-        walker.g < heads ? sixteen_bytes(queries + walker.g * HEAD + 32 * c + 8 * walker.t) : uint4{};
+  const auto staged_query = [&](int c) {
+    const int col = 32 * c + 8 * walker.t;
+    return walker.g < heads && (HEAD % 32 == 0 || col < HEAD) ? load_eight(queries + walker.g * HEAD + col)
+                                                              : uint4{};
+  };
+  // The widest heads leave no registers for their queries.
+  uint4 held_queries[Walker::KEY_RUNS];
+  unrolled_for (int c = 0; c < Walker::KEY_RUNS; ++c) held_queries[c] = staged_query(c);
+  const auto query = [&](int c) { return HEAD <= 128 ? held_queries[c] : staged_query(c); };
 
   for (; token < item.end; token += STRIDE) {
     if (token + SLAB > newest) {
       walker.set_keys([&](int i, int col, uint4 held) {
-        return token + i == newest ? sixteen_bytes(newest_key + col) : held;
+        return token + i == newest ? load_eight(newest_key + col) : held;
       });
       walker.set_values([&](int i, int col, uint4 held) {
-        return token + i == newest ? sixteen_bytes(newest_value + col) : held;
+        return token + i == newest ? load_eight(newest_value + col) : held;
       });
     }
     const Vec<4> scores =
-        walker.score(Shape::SCALE, Program::WINDOW > 0 ? first_seen - token : 0, item.end - token);
+        walker.score(query, Shape::SCALE, Program::WINDOW > 0 ? first_seen - token : 0, item.end - token);
     const bool goes_on = token + STRIDE < item.end;
     if (goes_on) walker.set_keys(stored(program.keys(), next, token + STRIDE));
     walker.accumulate(scores);

@@ -5,59 +5,50 @@
 // that one's softmax runs while another has the tensor cores.
 #pragma once
 #include "attention_prefill.cuh"
-#include "hopper.cuh"
+#include "attention_tiles.cuh"
 
-// A ring of tiles from one cache, numbered across all of a block's units. A tile is one box of KEYS rows for
-// each 64 columns of the head.
-template <int KEYS, int HEAD, int STAGES> struct TileRing {
-  static constexpr int BOX_BYTES = KEYS * 128, TILE_BYTES = HEAD / 64 * BOX_BYTES,
-                       BYTES = STAGES * TILE_BYTES;
-  Barrier full[STAGES], empty[STAGES];
-  int units[STAGES];
-
-  static INLINE u32 offset(u32 tile) { return tile % STAGES * TILE_BYTES; }
-
-  INLINE void init(int readers) {
-    for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty[stage].init(readers);
-  }
-
-  // Waits for the tile's stage to be free, and tells its readers which unit it belongs to.
-  INLINE void announce(u32 tile, int unit, int bytes) {
-    if (tile >= STAGES) empty[tile % STAGES].await_phase(tile / STAGES - 1);
-    units[tile % STAGES] = unit;
-    full[tile % STAGES].arrive_expecting(bytes);
-  }
-
-  // `page_rows` are the first rows, in the map, of the tile's pages.
-  INLINE void fill(u32 ring, u32 tile, int unit, const TensorMap& map,
-                   const int (&page_rows)[KEYS / PAGE_TOKENS]) {
-    announce(tile, unit, TILE_BYTES);
-    unrolled_for (int page = 0; page < KEYS / PAGE_TOKENS; ++page)
-      unrolled_for (int box = 0; box < HEAD / 64; ++box)
-        copy_box(ring + offset(tile) + box * BOX_BYTES + page * PAGE_TOKENS * 128, map, page_rows[page],
-                 64 * box, full[tile % STAGES]);
-  }
-
-  INLINE void await(u32 tile) { full[tile % STAGES].await_phase(tile / STAGES); }
-  INLINE int await_unit(u32 tile) {
-    return await(tile), __shfl_sync(~0u, lane_id() == 0 ? units[tile % STAGES] : 0, 0);
-  }
-  INLINE void release(u32 tile) {
-    if (lane_id() == 0) empty[tile % STAGES].arrive();
-  }
-};
-
-// Scores::run is the instruction for 64 × KEYS from shared memory, and Weigh::run that for 64 × HEAD from
-// registers and transposed shared memory. Shared memory holds the keys, the values, and the queries.
+// Scores::run is the instruction for 64 × KEYS from shared memory, and Weigh::run that for 64 × 64 RUNS from
+// registers and transposed shared memory. Shared memory holds the keys, the values and the queries, and then
+// one tile of each cache as it lands if that is in FP8.
 template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Program> struct WgmmaAttention {
   using T = typename Program::Element;
   using Softmax = RunningSoftmax<Program, KEYS>;
-  static constexpr int HEAD = Program::HEAD, QUERY_BOX_BYTES = 64 * 128, TURN_BARRIERS = 2,
-                       GROUP_BARRIERS = TURN_BARRIERS + GROUPS;
-  using Ring = TileRing<KEYS, HEAD, STAGES>;
+  static constexpr int HEAD = Program::HEAD, RUNS = AttentionShape<Program>::RUNS, QUERY_BOX_BYTES = 64 * 128,
+                       TURN_BARRIERS = 2, GROUP_BARRIERS = TURN_BARRIERS + GROUPS;
+  using Ring = TileRing<KEYS, RUNS, STAGES>;
+  using CodeRing = TileRing<KEYS, ceil_div(HEAD, 128), 1>;
+  static constexpr bool WIDENS = !same<T, typename Program::Cached>;
+  static constexpr int WIDENING_WARPS = 3, CODES = 2 * Ring::BYTES + GROUPS * RUNS * QUERY_BOX_BYTES;
   Ring keys, values;
+  CodeRing key_codes, value_codes;
 
-  INLINE void fetch_units(const Step& step, const TensorMap& key_map, const TensorMap& value_map) {
+  INLINE void init() {
+    keys.init(4 * GROUPS), values.init(4 * GROUPS);
+    if constexpr (WIDENS) key_codes.init(WIDENING_WARPS), value_codes.init(WIDENING_WARPS);
+  }
+
+  // The last warpgroup's first thread fetches, and its other warps widen.
+  INLINE void supply(const Step& step, const TensorMap& key_map, const TensorMap& value_map) {
+    const int member = threadIdx.x - 128 * GROUPS;
+    if constexpr (!WIDENS) {
+      if (member == 0) fetch_units(step, keys, values, 0, key_map, value_map);
+    } else if (member < 32) {
+      if (member == 0) fetch_units(step, key_codes, value_codes, CODES, key_map, value_map);
+    } else {
+      const Wideners<T, 32 * WIDENING_WARPS, GROUP_BARRIERS + GROUPS> wideners{member - 32};
+      u32 tile = 0;
+      for (int unit; (unit = key_codes.await_unit(tile)) >= 0; ++tile) {
+        wideners.widen(key_codes, CODES, keys, 0, tile, unit);
+        wideners.widen(value_codes, CODES + CodeRing::BYTES, values, Ring::BYTES, tile, unit);
+      }
+      if (wideners.member == 0) keys.announce(tile, -1, 0);
+    }
+  }
+
+  // The two rings lie together at this offset.
+  template <class R>
+  static INLINE void fetch_units(const Step& step, R& keys, R& values, u32 offset, const TensorMap& key_map,
+                                 const TensorMap& value_map) {
     const int units = PrefillRows<Program>::units(step);
     u32 tile = 0;
     // Each unit is followed by one claim, so the last claim wraps the counter back to zero.
@@ -70,8 +61,8 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
         unrolled_for (int i = 0; i < KEYS / PAGE_TOKENS; ++i)
           page_rows[i] = rows.cache_row(step.pages + rows.item.pages,
                                         least(page + i, last_page) * PAGE_TOKENS, rows.kv_head);
-        keys.fill(shared_address(dynamic_shared), tile, unit, key_map, page_rows);
-        values.fill(shared_address(dynamic_shared) + Ring::BYTES, tile, unit, value_map, page_rows);
+        keys.fill(shared_address(dynamic_shared) + offset, tile, unit, key_map, page_rows);
+        values.fill(shared_address(dynamic_shared) + offset + R::BYTES, tile, unit, value_map, page_rows);
       }
     }
     keys.announce(tile, -1, 0);
@@ -84,7 +75,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     // The number that the ring would have given the context's first tile.
     const u32 origin = first - rows.template first_tile<KEYS>(), last = origin + (rows.length() - 1) / KEYS;
     const u32 key_ring = shared_address(dynamic_shared), value_ring = key_ring + Ring::BYTES;
-    char* const group_queries = dynamic_shared + 2 * Ring::BYTES + group * (HEAD / 64 * QUERY_BOX_BYTES);
+    char* const group_queries = dynamic_shared + 2 * Ring::BYTES + group * (RUNS * QUERY_BOX_BYTES);
     const auto own = [&](int row, int chunk) {
       return reinterpret_cast<T*>(group_queries + chunk / 8 * QUERY_BOX_BYTES +
                                   swizzled<128>(first_row % 64 + row, chunk % 8));
@@ -99,7 +90,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     sync_group();
 
     Softmax softmax;
-    float scores[KEYS / 2], weighted[HEAD / 2] = {};
+    float scores[KEYS / 2], weighted[32 * RUNS] = {};
     uint4 probabilities[KEYS / 16];
     const auto start_scores = [&](u32 tile) {
       const u64 queries = describe(shared_address(group_queries)),
@@ -155,7 +146,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
     // clears them, since it may be the first to read them.
     values.await(last);
     for (int i = (rows.length() - (last - origin) * KEYS) * 8 + threadIdx.x % 128; i < KEYS * 8; i += 128)
-      unrolled_for (int box = 0; box < HEAD / 64; ++box)
+      unrolled_for (int box = 0; box < RUNS; ++box)
         reinterpret_cast<uint4*>(dynamic_shared + Ring::BYTES + Ring::offset(last) +
                                  box * Ring::BOX_BYTES)[i] = {};
     sync_group();
@@ -166,7 +157,7 @@ template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Pro
   }
 };
 
-// The block's last warpgroup only fetches.
+// The block's last warpgroup only supplies the others.
 template <int GROUPS, int KEYS, int STAGES, class Scores, class Weigh, class Program>
 INLINE void wgmma_prefill_attention(const Step& step, const Program& program, const TensorMap& key_map,
                                     const TensorMap& value_map) {
@@ -178,8 +169,7 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
   if (threadIdx.x == 128 * GROUPS) {
     prefetch_map(key_map);
     prefetch_map(value_map);
-    attention.keys.init(4 * GROUPS);
-    attention.values.init(4 * GROUPS);
+    attention.init();
     fence_async();
   }
   __syncthreads();
@@ -188,7 +178,7 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (group == GROUPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 128 * GROUPS) attention.fetch_units(step, key_map, value_map);
+    attention.supply(step, key_map, value_map);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     // The first warpgroup has the first turn, and takes back the last one at the end.

@@ -2,6 +2,7 @@
 //
 // A main loop leaves its tile of the product in shared memory, so no epilogue knows a fragment layout.
 #pragma once
+#include "codes.cuh"
 #include "rows.cuh"
 
 // One tile of a section: WIDTH columns from each tap, that one generated epilogue turns into results.
@@ -40,11 +41,14 @@ template <int INDEX, int TILE, int WIDTH_, int LANES_, int BATCH_, int HALF, int
 template <class R, class S, class Tile> struct EpilogueInputs : R {
   S section;
   Tile tile;
+  // How far the row's place in the product is from where the tile has it.
+  Place shift;
 };
 
 template <int LANES, class R, class S, class Tile>
 INLINE Vec<LANES> anchor(const EpilogueInputs<R, S, Tile>& inputs, int row, int tap, int col) {
-  return inputs.tile.template read<LANES>(row, inputs.section.slot(tap, col));
+  return inputs.tile.template read<LANES>(row - inputs.shift.row,
+                                          inputs.section.slot(tap, col - inputs.shift.first_col));
 }
 
 // The threads that run an epilogue, in whole warps.
@@ -59,13 +63,14 @@ INLINE void run_epilogue(const Step& step, const Program& program, R rows, S sec
   constexpr int PER_ROW = S::COLS / S::LANES, ITEMS = R::ROWS * PER_ROW;
   constexpr int IN_FLIGHT = least(BATCH, ceil_div(ITEMS, R::THREADS));
 
-  const EpilogueInputs<R, S, Tile> inputs{rows, section, tile};
   const auto begin = [&](u32 item) {
     const int row = item / PER_ROW, col = section.column(item % PER_ROW * S::LANES);
     const bool wanted = row < rows.count && col < S::WIDTH;
-    const auto finish = program.epilogue(section, step, wanted ? rows.first + row : 0, wanted ? col : 0);
-    return [=, &inputs] {
-      if (wanted) finish(inputs);
+    const Place place = rows.place(row), shift{place.row - (rows.first + row), place.first_col};
+    const auto finish =
+        program.epilogue(section, step, wanted ? place.row : 0, wanted ? place.first_col + col : 0);
+    return [=, &rows, &section, &tile] {
+      if (wanted) finish(EpilogueInputs<R, S, Tile>{rows, section, tile, shift});
     };
   };
   rolled_for (int base = 0; base < ITEMS; base += IN_FLIGHT * crew.size) {

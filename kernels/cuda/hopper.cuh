@@ -106,3 +106,8 @@ template <int PENDING> INLINE void wgmma_await() {
 template <int N> INLINE void pin(float (&registers)[N]) {
   unrolled_for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
+
+INLINE uint4 pinned(uint4 registers) {
+  asm volatile("" : "+r"(registers.x), "+r"(registers.y), "+r"(registers.z), "+r"(registers.w));
+  return registers;
+}

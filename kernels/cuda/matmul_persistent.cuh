@@ -13,7 +13,7 @@ INLINE void persistent_matmul(const Step& step, const Program& program, const Te
   constexpr int GROUPS = ROWS > 64 ? 2 : 1, THREADS = 12 * 32, FIRST_MULTIPLIER = THREADS - 128 * GROUPS,
                 FINISHERS = FIRST_MULTIPLIER - 32;
   using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS, SHARERS>;
-  constexpr int STEPS = ceil_div(Program::K, Ring::STEP);
+  constexpr int STEPS = Ring::template STEPS<Program>;
   __shared__ Ring ring;
   __shared__ Barrier written, consumed;
 

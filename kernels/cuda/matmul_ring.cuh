@@ -3,8 +3,9 @@
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
-// A stage is 64 of the depth for ROWS inputs and COLS weights. The ring lies at the start of dynamic shared
-// memory, and `index` counts stages since the kernel began. The weights' map has boxes of RUN rows.
+// A stage is 128 bytes of the depth for ROWS inputs and COLS weights, which the maps count as 64 columns
+// whatever their type. The ring lies at the start of dynamic shared memory, and `index` counts stages since
+// the kernel began. The weights' map has boxes of RUN rows.
 //
 // If SHARERS is 2, a cluster of two blocks takes neighbouring rows of the same columns, and each fetches half
 // of the weights for both.
@@ -17,6 +18,9 @@ template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS, int SHARERS> stru
   static constexpr int SLABS = ceil_div(ROWS, 64 * GROUPS);
   using Sums = float[SLABS][COLS / 2];
   Barrier full[STAGES], empty[STAGES];
+
+  template <class Program>
+  static constexpr int STEPS = ceil_div(Program::K * sizeof(typename Program::Element), ROW_BYTES);
 
   static INLINE u32 stage(u32 index) { return shared_address(dynamic_shared) + index % STAGES * STAGE_BYTES; }
 

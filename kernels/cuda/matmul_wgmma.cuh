@@ -21,7 +21,7 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
   constexpr int GROUPS = ceil_div(ROWS, 64), THREADS = 128 * GROUPS, SHARE = ceil_div(ROWS, SPLIT);
   using Ring = MatmulRing<ROWS, COLS, RUN, STAGES, GROUPS, SHARERS>;
   static_assert(SHARERS == 1 || SPLIT == 1);
-  constexpr int ALL_STEPS = ceil_div(Program::K, Ring::STEP);
+  constexpr int ALL_STEPS = Ring::template STEPS<Program>;
   __shared__ Ring ring;
 
   release_successor();

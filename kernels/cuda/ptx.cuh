@@ -32,6 +32,19 @@ INLINE uint4 load_streaming(const void* from, bool wanted, u64 policy = READ_ONC
 
 #undef LOAD_IF
 
+// The same for eight elements, which in FP8 are only eight bytes.
+template <class T> INLINE uint4 load_eight_streaming(const T* from, bool wanted, u64 policy) {
+  if constexpr (sizeof(T) == 2) return load_streaming(from, wanted, policy);
+  uint4 data = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+      " @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.u32 {%0, %1}, [%2], %4; }"
+      : "+r"(data.x), "+r"(data.y)
+      : "l"(from), "r"(int(wanted)), "l"(policy)
+      : "memory");
+  return data;
+}
+
 // Starts copying sixteen bytes to shared memory, or zeros.
 INLINE void copy_async(u32 to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
@@ -69,17 +82,20 @@ template <bool TRANSPOSED = false> INLINE uint4 load_matrices(u32 from) {
 //   a:   columns 2t, 2t + 1 of rows g and g + 8, then the same 8 columns on;
 //   b:   rows 2t, 2t + 1 of column g, then the same 8 rows on;
 //   sum: columns 2t, 2t + 1 of row g, then of row g + 8.
+// In FP8 the same bytes are twice as deep.
 template <class T> INLINE void mma(float* sum, uint4 a, u32 b0, u32 b1) {
-#define MMA(type)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+#define MMA(depth, type)                                                \
+  asm("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type     \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (same<T, bf16>)
-    MMA("bf16");
+    MMA("16", "bf16");
+  else if constexpr (same<T, f16>)
+    MMA("16", "f16");
   else
-    MMA("f16");
+    MMA("32", "e4m3");
 #undef MMA
 }
 

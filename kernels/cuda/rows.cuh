@@ -7,6 +7,11 @@
 #include "ptx.cuh"
 #include "step.cuh"
 
+// Where a row of a matmul's tile lies in the product.
+struct Place {
+  int row, first_col;
+};
+
 // The rows that a block's first THREADS threads work on, and the statistics of those rows.
 template <int THREADS_, int ROWS_, int STATISTICS> struct Rows {
   static constexpr int THREADS = THREADS_, ROWS = ROWS_;
@@ -14,6 +19,10 @@ template <int THREADS_, int ROWS_, int STATISTICS> struct Rows {
   static constexpr int TEAM = floor_power_of_two(THREADS / ROWS), PARTS = ceil_div(TEAM, 32);
 
   int first, count;
+
+  // These count rows from the block's first.
+  INLINE int input_row(int row) const { return first + row; }
+  INLINE Place place(int row) const { return {first + row, 0}; }
 
   static INLINE float& part(int statistic, int row, int index) {
     __shared__ float parts[most(STATISTICS * ROWS * PARTS, 1)];
@@ -28,23 +37,27 @@ template <class Op, int N> INLINE float across_vector(float total, Vec<N> value)
   return total;
 }
 
-// Computes a statistic of each whole row. It can be read after the next barrier.
-template <class Op, int WIDTH, int LANES, class R, class F>
+// Computes a statistic of each whole row. It can be read after the next barrier. If a thread takes its row
+// ALONE, the order of the sum does not depend on the block's shape.
+template <class Op, int WIDTH, int LANES, bool ALONE, class R, class F>
 INLINE void reduce_rows(const R& rows, int index, F function) {
-  const int member = threadIdx.x % R::TEAM;
-  unrolled_for (int base = 0; base < R::ROWS; base += R::THREADS / R::TEAM) {
-    const int row = base + threadIdx.x / R::TEAM;
+  constexpr int TEAM = ALONE ? 1 : R::TEAM;
+  const int member = threadIdx.x % TEAM;
+  unrolled_for (int base = 0; base < R::ROWS; base += R::THREADS / TEAM) {
+    const int row = base + threadIdx.x / TEAM;
     float total = Op::identity();
     if (row < rows.count) {
 #pragma unroll 8
-      for (int start = 0; start < WIDTH; start += R::TEAM * LANES) {
+      for (int start = 0; start < WIDTH; start += TEAM * LANES) {
         const int col = start + member * LANES;
         const auto value = function(rows.first + row, least(col, WIDTH - LANES))(rows);
         if (col < WIDTH) total = across_vector<Op>(total, value);
       }
     }
-    total = across_lanes<Op, least(R::TEAM, 32)>(total);
+    total = across_lanes<Op, least(TEAM, 32)>(total);
     if (row < R::ROWS && member % 32 == 0) R::part(index, row, member / 32) = total;
+    unrolled_for (int part = 1; ALONE && part < R::PARTS; ++part)
+      if (row < R::ROWS) R::part(index, row, part) = Op::identity();
   }
 }
 
@@ -64,6 +77,10 @@ template <class Op, int GROUP, class F> INLINE Vec<1> reduce_serially(F member) 
 #pragma unroll 8
   for (int i = 0; i < GROUP; ++i) total = Op::combine(total, member(i)[0]);
   return {Op::finish(total, GROUP)};
+}
+
+template <int LAST, int N, class F> INLINE Vec<N> permute(Vec<N> order, F column) {
+  return tabulate<N>([&](int i) { return column(min(__float2uint_rz(order[i]), LAST))[0]; });
 }
 
 template <int HEAD, int HALF> INLINE u32 partner(u32 col) {

@@ -1,6 +1,7 @@
 // Element types, and the short vectors of f32 that generated code computes with.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -12,6 +13,12 @@ struct bf16 {
 struct f16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+struct u4 {
+  u8 two_codes;
+};
 
 #define INLINE __forceinline__
 #define unrolled_for _Pragma("unroll") for
@@ -20,6 +27,8 @@ struct f16 {
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
+
+template <class T> constexpr int BITS = same<T, u4> ? 4 : 8 * sizeof(T);
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a < b ? b : a; }
@@ -44,6 +53,29 @@ template <class T> INLINE float unpack(u32 pair, int half) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(half ? pair >> 16 : pair)));
   return value;
+}
+
+// Rounds two values to FP8, the first in the low byte. Large ones saturate.
+INLINE u32 pack_fp8(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  // As ir/src/e4m3.rs does it.
+  const auto encode = [](float value) {
+    const float size = fminf(fabsf(value), 448.0f);
+    const u32 bits = __float_as_uint(size), normal = (bits + 0x7ffff + (bits >> 20 & 1) - (120 << 23)) >> 20;
+    return (size < 0x1p-6f ? __float_as_uint(size + 0x1p14f) & 0xf : normal) |
+           (__float_as_uint(value) >> 24 & 0x80);
+  };
+  return encode(low) | encode(high) << 8;
+#endif
+}
+
+// Moves the code's fields to those of an f32, and makes up for the other exponent bias.
+INLINE float unpack_fp8(u32 word, int byte) {
+  return __uint_as_float(i32(word << (24 - 8 * byte)) >> 4 & 0x87f00000) * 0x1p120f;
 }
 
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -81,9 +113,22 @@ template <> struct Packed<bf16, 1> {
 template <> struct Packed<f16, 1> {
   u16 words[1];
 };
+template <> struct Packed<e4m3, 2> {
+  u16 words[1];
+};
+template <> struct Packed<e4m3, 1> {
+  u8 words[1];
+};
 
 template <int N, class T> INLINE Packed<T, N> fetch(const T* from) {
   return *reinterpret_cast<const Packed<T, N>*>(from);
+}
+
+// A weight that is one number. The compiler may share and move such loads.
+INLINE Packed<f32, 1> fetch_scalar(const f32* from) {
+  Packed<f32, 1> packed;
+  asm("ld.global.nc.u32 %0, [%1];" : "=r"(packed.words[0]) : "l"(from));
+  return packed;
 }
 
 template <class T, int N> INLINE Vec<N> widen(Packed<T, N> packed) {
@@ -92,6 +137,8 @@ template <class T, int N> INLINE Vec<N> widen(Packed<T, N> packed) {
       return __uint_as_float(packed.words[i]);
     else if constexpr (same<T, i32>)
       return float(i32(packed.words[i]));
+    else if constexpr (same<T, e4m3>)
+      return unpack_fp8(packed.words[i / 4], i % 4);
     else
       return unpack<T>(packed.words[i / 2], i % 2);
   });
@@ -102,6 +149,9 @@ template <class T, int N, int M> INLINE Packed<T, N> narrow(Vec<M> value) {
   unrolled_for (int i = 0; i < N; i += 4 / sizeof(T)) {
     if constexpr (same<T, f32>)
       packed.words[i] = __float_as_uint(value[i]);
+    else if constexpr (same<T, e4m3>)
+      packed.words[i / 4] =
+          pack_fp8(value[i], value[i + 1]) | (N > 2 ? pack_fp8(value[i + 2], value[i + 3]) << 16 : 0);
     else
       packed.words[i / 2] = pack<T>(value[i], value[i + 1]);
   }
@@ -110,6 +160,23 @@ template <class T, int N, int M> INLINE Packed<T, N> narrow(Vec<M> value) {
 
 template <int N, class T, int M> INLINE void store(T* to, Vec<M> value) {
   *reinterpret_cast<Packed<T, N>*>(to) = narrow<T, N>(value);
+}
+
+template <class T, int N> INLINE Vec<N> round_to(Vec<N> value) { return widen(narrow<T, N>(value)); }
+
+// Unlike the wider types, FP8 loses too much for its rounding to wait until a store. It keeps its codes for
+// one.
+template <int N> struct Fp8Vec : Vec<N> {
+  Packed<e4m3, N> codes;
+};
+
+template <int N> INLINE Fp8Vec<N> round_to_fp8(Vec<N> value) {
+  const auto codes = narrow<e4m3, N>(value);
+  return {widen(codes), codes};
+}
+
+template <int N> INLINE void store(e4m3* to, Fp8Vec<N> value) {
+  *reinterpret_cast<Packed<e4m3, N>*>(to) = value.codes;
 }
 
 // The IR's elementwise ops, under the IR's names.
@@ -124,6 +191,7 @@ namespace op {
   }
 UNARY(cast, x)
 UNARY(neg, -x)
+UNARY(abs, fabsf(x))
 UNARY(exp, __expf(x))
 UNARY(rsqrt, rsqrtf(x))
 UNARY(sigmoid, fast_reciprocal(1.0f + fast_exp2(x * -LOG2_E)))
@@ -142,7 +210,8 @@ UNARY(cos, cosf(x))
 BINARY(add, a + b)
 BINARY(sub, a - b)
 BINARY(mul, a* b)
-BINARY(div, a / b)
+BINARY(div, __fdividef(a, b))
+BINARY(quantise, __fdividef(a, b))
 BINARY(max, fmaxf(a, b))
 
 struct mean {

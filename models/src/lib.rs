@@ -5,7 +5,7 @@ mod families;
 mod json;
 mod weights;
 
-pub use config::{Activation, CONFIG_FILE, Config, Fields, Rope};
-pub use families::{Attention, Family, Scope};
+pub use config::{Activation, CONFIG_FILE, Config, Fields, Quantisation, Rope};
+pub use families::{Attention, Family, Mixture, Scope};
 pub use json::read_json;
-pub use weights::{ENTRY_FILES, View, Weights, decode, weight_files};
+pub use weights::{ENTRY_FILES, Packing, View, Weights, decode, weight_files};

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use ingot_ir::{Function, Module, Op, Rows, Type, Value};
+use ingot_ir::{Function, Module, Node, Op, Rows, Type, Value};
+use itertools::Itertools;
 
 use crate::{Fired, Rule};
 
@@ -24,8 +25,14 @@ pub fn run(module: &Module, fired: &mut Fired) -> Module {
 }
 
 fn merge(old: &Function, is_private: impl Fn(Value) -> bool, fired: &mut Fired) -> Function {
+    // Projections merge if they have equal keys.
     let projection = |value: Value| match old[value].operands[..] {
-        [x, weight] if old[value].op == Op::Linear && is_private(weight) => Some((x, old[value].ty.dtype)),
+        [x, weight, ref routes @ ..] if old[value].op.is_matmul() => {
+            let (decoding, stored) = storage(old, weight);
+            let dtypes = stored.iter().map(|&part| old[part].ty.dtype).collect_vec();
+            let is_private = old.has_one_use(weight) && stored.into_iter().all(&is_private);
+            is_private.then_some((&old[value].op, x, routes, old[value].ty.dtype, decoding, dtypes))
+        }
         _ => None,
     };
     let mut params: HashMap<Value, Value> = HashMap::new();
@@ -35,18 +42,15 @@ fn merge(old: &Function, is_private: impl Fn(Value) -> bool, fired: &mut Fired) 
             return *params.entry(value).or_insert(new.keep(node));
         }
         if let Some(key) = projection(value).filter(|_| !slices.contains_key(&value)) {
-            let siblings: Vec<Value> = old.values().filter(|&other| projection(other) == Some(key)).collect();
+            let siblings =
+                old.values().filter(|&other| projection(other).as_ref() == Some(&key)).collect_vec();
             if siblings.len() > 1 {
                 fired.insert(Rule::MergeProjections);
-                let weights: Vec<Value> = (siblings.iter().map(|&sibling| old[sibling].operands[1]))
-                    .map(|weight| {
-                        params.get(&weight).copied().unwrap_or_else(|| new.keep(old[weight].clone()))
-                    })
-                    .collect();
+                let weights = siblings.iter().map(|&sibling| old[sibling].operands[1]).collect_vec();
+                let stacked = stack(old, &weights, &params, new);
                 let cols = siblings.iter().map(|&sibling| old[sibling].ty.cols).sum();
-                let stacked =
-                    new.push(Op::Concat, &weights, Type { rows: Rows::Fixed(cols), ..new[weights[0]].ty });
-                let product = new.push(Op::Linear, &[node.operands[0], stacked], Type { cols, ..node.ty });
+                let operands = [&[node.operands[0], stacked], &node.operands[2..]].concat();
+                let product = new.push(node.op.clone(), &operands, Type { cols, ..node.ty });
                 let mut start = 0;
                 for sibling in siblings {
                     slices.insert(sibling, (product, start));
@@ -62,4 +66,27 @@ fn merge(old: &Function, is_private: impl Fn(Value) -> bool, fired: &mut Fired) 
         }
     });
     merged.without_dead_code()
+}
+
+/// The op that decodes a weight, if any does, and the matrices that it is stored as.
+fn storage(function: &Function, weight: Value) -> (Option<&Op>, Vec<Value>) {
+    match &function[weight] {
+        Node { op: op @ Op::Dequantise { .. }, operands, .. } => (Some(op), operands.clone()),
+        _ => (None, vec![weight]),
+    }
+}
+
+/// Stacks weights of `old` in `new`. Scales and zeros are stacked as their codes are.
+fn stack(old: &Function, weights: &[Value], params: &HashMap<Value, Value>, new: &mut Function) -> Value {
+    let first = &old[weights[0]];
+    let rows = Rows::Fixed(weights.iter().filter_map(|&weight| old[weight].ty.fixed_rows()).sum());
+    let (op, operands) = if let Op::Dequantise { .. } = first.op {
+        let parts = |index: usize| weights.iter().map(|&weight| old[weight].operands[index]).collect_vec();
+        let stacks = (0..first.operands.len()).map(|index| stack(old, &parts(index), params, new));
+        (first.op.clone(), stacks.collect_vec())
+    } else {
+        let copy = |weight| params.get(weight).copied().unwrap_or_else(|| new.keep(old[*weight].clone()));
+        (Op::Concat, weights.iter().map(copy).collect())
+    };
+    new.push(op, &operands, Type { rows, ..first.ty })
 }

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
-use ingot_ir::{Bucket, Module, Op, Plan, Rows, Target};
+use ingot_ir::{Bucket, Module, Numerics, Op, Phase, Plan, Rows, Target};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
@@ -30,9 +30,17 @@ pub enum Pass {
 pub struct Options {
     pub target: Target,
     pub buckets: Vec<Bucket>,
-    /// Whether to run [`Pass::Rewrite`], the one pass that changes how results are rounded.
-    pub rewrite: bool,
+    pub numerics: Numerics,
 }
+
+impl Options {
+    pub fn new(target: Target, buckets: Vec<Bucket>) -> Self {
+        Self { target, buckets, numerics: Numerics::Fast }
+    }
+}
+
+/// For batch invariance, every bucket gets the rewrites and fusions that suit this one.
+const MIDDLING: Bucket = Bucket { phase: Phase::Mixed, tokens: 256, outputs: 256 };
 
 /// A module on its way through the passes.
 #[derive(Clone, Debug)]
@@ -41,9 +49,10 @@ pub struct Optimised {
     pub fired: Fired,
     /// What [`Pass::Rewrite`] chose from.
     pub forms: Vec<Form>,
-    /// Known after [`Pass::Fuse`].
+    /// Known after [`Pass::Fuse`], if that priced this very bucket.
     pub estimated_ns: Option<f64>,
     arena: Arena,
+    numerics: Numerics,
 }
 
 /// Is shown the module after each pass. Buckets compile in parallel.
@@ -73,18 +82,21 @@ pub fn compile_without(module: &Module, options: &Options, off: &[Pass], watch: 
 
     let run = |start: Optimised, passes: &[Pass], bucket: Option<Bucket>| {
         passes.iter().try_fold(start, |before, &pass| {
-            let is_off = off.contains(&pass) || (pass == Pass::Rewrite && !options.rewrite);
-            let after =
-                if is_off { before.skip(pass) } else { before.run(&[pass], &options.target, bucket)? };
+            let after = if off.contains(&pass) {
+                before.skip(pass)
+            } else {
+                before.run(&[pass], &options.target, bucket)?
+            };
             watch(pass, &after);
             anyhow::Ok(after)
         })
     };
     let (once, per_bucket) = Pass::VARIANTS.split_at(2);
-    let general = run(Optimised::new(module.clone()), once, None)?;
+    let general =
+        run(Optimised { numerics: options.numerics, ..Optimised::new(module.clone()) }, once, None)?;
     let specialised =
         options.buckets.par_iter().map(|&bucket| run(general.clone(), per_bucket, Some(bucket)));
-    plan_of(specialised.collect::<Result<_>>()?)
+    Ok(Plan { numerics: options.numerics, ..plan_of(specialised.collect::<Result<_>>()?)? })
 }
 
 /// The plan of a module that is already fused, with exactly its kernels.
@@ -108,7 +120,14 @@ fn plan_of(buckets: Vec<Optimised>) -> Result<Plan> {
 
 impl Optimised {
     pub fn new(module: Module) -> Self {
-        Self { module, fired: Fired::new(), forms: Vec::new(), estimated_ns: None, arena: Arena::default() }
+        Self {
+            module,
+            fired: Fired::new(),
+            forms: Vec::new(),
+            estimated_ns: None,
+            arena: Arena::default(),
+            numerics: Numerics::Fast,
+        }
     }
 
     /// `bucket` is the one that [`Pass::Specialise`] binds. Later passes read it from the module.
@@ -130,8 +149,10 @@ impl Optimised {
     }
 
     fn run_pass(&mut self, pass: Pass, target: &Target, bucket: Option<Bucket>) -> Result<()> {
-        let Self { module, fired, forms, estimated_ns, arena } = self;
+        let Self { module, fired, forms, estimated_ns, arena, numerics } = self;
         let bound = module.bucket.context("the module has no bucket: run `specialise` first");
+        let is_fast = *numerics == Numerics::Fast;
+        let suited = |bucket| if is_fast { bucket } else { MIDDLING };
         *arena = Arena::default();
         match pass {
             Pass::Canonicalise => *module = canonicalise::run(module, fired),
@@ -142,12 +163,14 @@ impl Optimised {
                     "the module already has another bucket"
                 );
 
-                *module = specialise::run(module, bucket.context("no bucket was given")?, fired)
+                let specialised =
+                    specialise::run(module, suited(bucket.context("no bucket was given")?), fired);
+                *module = Module { bucket, ..specialised };
             }
-            Pass::Rewrite => (*module, *forms) = rewrite::run(module, bound?, target, fired),
+            Pass::Rewrite => (*module, *forms) = rewrite::run(module, suited(bound?), target, fired),
             Pass::Fuse => {
-                let (fused, ns) = fuse::run(module, bound?, target, fired);
-                (*module, *estimated_ns) = (fused, Some(ns));
+                let (fused, ns) = fuse::run(module, suited(bound?), target, fired);
+                (*module, *estimated_ns) = (Module { bucket: module.bucket, ..fused }, is_fast.then_some(ns));
             }
             Pass::Memory => *arena = memory::run(&module.main, bound?, fired),
         }

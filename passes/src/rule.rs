@@ -27,6 +27,10 @@ pub enum Rule {
     /// In a decode step every token is an output.
     KeepAllRows,
 
+    /// Multiplies FP8 activations as they are, and applies their scale to the product.
+    MultiplyInFp8,
+    /// Leaves activations unquantised, so that the main loop widens the weights to their type.
+    WidenWeights,
     /// Applies a per-row scale after a matmul instead of before it.
     DeferRowScale,
     /// Takes a row's mean in two stages, the first of which fits in a matmul's tile.

@@ -1,15 +1,18 @@
 //! Times an executor's steps, and works out the least that they could take.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ingot_ir::plan::PAGE_TOKENS;
-use ingot_ir::{Function, Op, Phase, Plan, Rows, Target, Value};
+use ingot_ir::{DType, Function, Op, Phase, Plan, Rows, Target, Value};
 
 use crate::step::{Capacity, Chunk, Executor, Output, Step, Token};
 
 /// The share of matmul's peak rate that the best attention kernels reach, softmax and all.
-const ATTENTION_EFFICIENCY: f64 = 0.775;
+const ATTENTION_PACE: f64 = 0.775;
+/// The same of FP8 matmuls.
+const FP8_PACE: f64 = 1450.0 / 800.0;
 
 /// A step of `tokens` tokens in the smallest bucket that holds it: decodes that each see `context` tokens, or
 /// prompts of that many.
@@ -24,15 +27,26 @@ pub fn step(capacity: &Capacity, phase: Phase, tokens: usize, context: usize) ->
         Phase::Decode => (1, context - 1),
         Phase::Mixed => (context, 0),
     };
+    let starts = (0..tokens).step_by(length).take(caps.outputs);
+    step_of(capacity, bucket, starts.map(|start| position..position + length.min(tokens - start)))
+}
+
+/// A step in which each sequence brings the tokens at these positions.
+pub fn step_of(
+    capacity: &Capacity,
+    bucket: usize,
+    sequences: impl Iterator<Item = Range<usize>>,
+) -> Result<Step> {
     let mut step = Step { bucket, ..Step::default() };
-    for start in (0..tokens).step_by(length).take(caps.outputs) {
-        let rows = start..tokens.min(start + length);
-        let pages = step.pages.len()..step.pages.len() + (position + rows.len()).div_ceil(PAGE_TOKENS);
+    for positions in sequences {
+        let (rows, position) = (step.tokens.len()..step.tokens.len() + positions.len(), positions.start);
+        let pages = step.pages.len()..step.pages.len() + positions.end.div_ceil(PAGE_TOKENS);
         step.tokens.extend(rows.clone().map(|row| Token::Known((row * 7919 % capacity.vocabulary) as u32)));
         step.pages.extend(pages.clone().map(|page| page as u32));
         step.outputs.push(Output { row: rows.end - 1, ..Output::default() });
         step.chunks.push(Chunk { rows, position, pages });
     }
+    let caps = capacity.buckets[bucket];
     ensure!(step.pages.len() <= capacity.pages, "the KV cache is too small for {caps} at this context");
     Ok(step)
 }
@@ -71,18 +85,21 @@ pub fn rows(kernel: &Function, step: &Step) -> usize {
 }
 
 /// What a kernel has to move and to multiply in a step.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Work {
     pub bytes: usize,
     pub flops: usize,
-    is_attention: bool,
+    /// Its FLOPs a second, over those of a 16-bit matmul.
+    pace: f64,
 }
 
 impl Work {
     /// Counts each operand and result once.
     pub fn of(kernel: &Function, step: &Step) -> Self {
         let is_gathered = |value| kernel.users(value).all(|user| kernel[user].op == Op::Gather);
+        let weights = weights(kernel);
         let rows_moved = |value: Value| match kernel[value].ty.rows {
+            _ if weights.contains(&value) => 0,
             Rows::Fixed(all) if !is_gathered(value) => all,
             Rows::Cached if kernel[value].op == Op::Param => 0,
             _ => rows(kernel, step),
@@ -90,27 +107,43 @@ impl Work {
         let operands = kernel.params().chain(kernel.results.iter().copied());
         let bytes: usize = operands.map(|value| rows_moved(value) * kernel[value].ty.row_bytes()).sum();
         let anchor = Self::of_anchor(kernel, step);
-        Self { bytes: bytes + if anchor.is_attention { anchor.bytes } else { 0 }, ..anchor }
+        Self { bytes: bytes + anchor.bytes, ..anchor }
     }
 
     /// Counts only a matmul's weights, or attention's caches.
     fn of_anchor(kernel: &Function, step: &Step) -> Self {
-        let Some(anchor) = kernel.anchor().map(|anchor| &kernel[anchor]) else { return Self::default() };
-        let (read, cols) = (kernel[anchor.operands[1]].ty, anchor.ty.cols);
-        let Op::Attention { window, .. } = anchor.op else {
-            let flops = 2 * rows(kernel, step) * cols * read.cols;
-            return Self { bytes: cols * read.row_bytes(), flops, is_attention: false };
+        let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].operands.len() > 1) else {
+            return Self { bytes: 0, flops: 0, pace: 1.0 };
+        };
+        let ([input, read], cols) =
+            ([0, 1].map(|index| kernel[kernel[anchor].operands[index]].ty), kernel[anchor].ty.cols);
+        let Op::Attention { window, .. } = kernel[anchor].op else {
+            let (rows, bytes) = (rows(kernel, step), |&part: &Value| {
+                kernel[part].ty.fixed_rows().unwrap_or(0) * kernel[part].ty.row_bytes()
+            });
+            let reached = kernel.routing(anchor).map_or(1.0, |routing| routing.share_reached(rows));
+            return Self {
+                bytes: (weights(kernel).iter().map(bytes).sum::<usize>() as f64 * reached) as usize,
+                flops: 2 * rows * cols * read.cols,
+                pace: if input.dtype == DType::E4M3 { FP8_PACE } else { 1.0 },
+            };
         };
         let seen =
             |position: usize| window.map_or(position + 1, |window| (position + 1).min(window.get() as usize));
         let keys: usize = step.chunks.iter().map(|chunk| seen(chunk.position) + chunk.rows.len() - 1).sum();
         let pairs: usize =
             step.chunks.iter().flat_map(|chunk| (chunk.position..).take(chunk.rows.len())).map(seen).sum();
-        Self { bytes: 2 * keys * read.row_bytes(), flops: 4 * pairs * cols, is_attention: true }
+        Self { bytes: 2 * keys * read.row_bytes(), flops: 4 * pairs * cols, pace: ATTENTION_PACE }
     }
 
     pub fn limit_ns(self, target: &Target) -> f64 {
-        let efficiency = if self.is_attention { ATTENTION_EFFICIENCY } else { 1.0 };
-        (self.bytes as f64 / target.bandwidth).max(self.flops as f64 / efficiency / target.flops)
+        (self.bytes as f64 / target.bandwidth).max(self.flops as f64 / self.pace / target.flops)
     }
+}
+
+/// The parameters that make up the weight of a kernel's matmul, if it has one.
+fn weights(kernel: &Function) -> Vec<Value> {
+    let matmul = kernel.anchor().filter(|&anchor| kernel[anchor].op.is_matmul());
+    let parts = matmul.into_iter().flat_map(|matmul| kernel.ancestors(&kernel[matmul].operands[1..2]));
+    parts.filter(|&part| kernel[part].op == Op::Param).collect()
 }

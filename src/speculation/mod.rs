@@ -3,7 +3,8 @@
 mod config;
 mod vocabulary;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use ingot_ir::Numerics;
 use ingot_runtime::cuda::{CudaExecutor, CudaSpeculator, Footprint, Role};
 use ingot_runtime::speculation::{Costs, HostSpeculator, Method, Speculation};
 use ingot_runtime::step::{Executor, PoolOptions};
@@ -32,6 +33,10 @@ pub fn prepare(options: &ModelOptions, config: &SpeculativeConfig) -> Result<(Pr
             (target, Some(draft))
         }
     };
+    ensure!(
+        target.device.gpu.is_none() || target.artifact.plan.numerics == Numerics::Fast,
+        "on a GPU, --speculative-config cannot go with --batch-invariant"
+    );
     let outputs = target.artifact.header.settings.max_num_seqs;
     if outputs <= config.most_drafts {
         tracing::warn!("each draft counts as a sequence, so --max-num-seqs allows only {}", outputs - 1);

@@ -7,7 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use std::ops::Range;
 use std::slice;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ingot_ir::interpret::{Interpreter, Matrix, Token, relative_error};
 use ingot_ir::plan::{Part, Recipe, Source};
 use ingot_ir::{DType, Function, Module, Node, Op, Reduce, Type, Value};
@@ -82,6 +82,7 @@ impl<'a> Reference<'a> {
                 (Op::Param | Op::Cache(_), ..) => Ok(Matrix::new()),
                 (Op::Append { .. }, [_, appended], _) => Ok(rows(appended).clone()),
                 (Op::Linear, [x, weight], _) => self.multiply(node, rows(x), *weight),
+                (Op::Experts { .. }, [x, _, routes], _) => self.multiply_routed(node, rows(x), rows(routes)),
                 (Op::Attention { .. }, [queries, ..], _) => Ok(self.attend(node, rows(queries), rows)),
                 (Op::Gather, [table, index], _) if !known.contains_key(table) => {
                     let row =
@@ -123,6 +124,27 @@ impl<'a> Reference<'a> {
         let slabs: Vec<Matrix> =
             (0..cols).into_par_iter().step_by(slab).map(product).collect::<Result<_>>()?;
         Ok((0..x.len()).map(|row| slabs.iter().flat_map(|slab| &slab[row]).copied().collect()).collect())
+    }
+
+    /// Gives each token a weight of its own, which holds only the experts that it chose.
+    fn multiply_routed(&self, node: &Node, x: &Matrix, routes: &Matrix) -> Result<Matrix> {
+        let (&Op::Experts { count, width }, weight) = (&node.op, node.operands[1]) else {
+            bail!("these are not experts")
+        };
+        let stacks = self.function[weight].ty.fixed_rows().unwrap_or(0) / (count * width);
+        let product = |(x, routes): (&Vec<f32>, &Vec<f32>)| {
+            let slots = routes.len() / 2;
+            let chosen = |(stack, &expert): (usize, &f32)| {
+                let first = (stack * count + expert as usize) * width;
+                self.weight_rows(weight, first..first + width)
+            };
+            let rows =
+                (0..stacks).cartesian_product(&routes[..slots]).map(chosen).flatten_ok().try_collect()?;
+            let renumbered = (0..2 * slots).map(|slot| slot as f32).collect();
+            let own = Node { op: Op::Experts { count: slots, width }, ..node.clone() };
+            Ok(self.apply(&own, widened(node.ty), vec![vec![x.clone()], rows, vec![renumbered]]).remove(0))
+        };
+        x.par_iter().zip(routes).map(product).collect()
     }
 
     /// Gives each token a step of its own, which appends its whole history and attends for it alone.

@@ -1,5 +1,6 @@
 //! Wraps one kernel in the least model that runs it, with random operands.
 
+use ingot_ir::fused::Routing;
 use ingot_ir::plan::{Call, Place, Source};
 use ingot_ir::{Binary, Bucket, DType, Function, Input, Module, Op, Plan, Rows, Type, Unary, Value};
 use itertools::Itertools;
@@ -34,7 +35,16 @@ impl Builder {
     fn operand(&mut self, plan: &Plan, kernel: &Function, param: Value, place: Place) -> Value {
         let ty = kernel[param].ty;
         match place {
-            Place::Arena(_) => self.random(ty),
+            Place::Arena(_) => match kernel.anchor().and_then(|anchor| kernel.routing(anchor)) {
+                Some(Routing { experts, slots, routes, .. }) if routes == param => {
+                    let (scores, route) = (
+                        self.random(Type { cols: experts, ..ty }),
+                        Op::Route { top: slots, normalise: true },
+                    );
+                    self.call(&[scores], |function, params| function.push(route, params, ty))
+                }
+                _ => self.random(ty),
+            },
             Place::Input(input) => self.leaf(Op::Input(input), ty),
             Place::Weight(index) => match &plan.weights[index].source {
                 Source::Table(values) => self.leaf(Op::Table(values.clone()), ty),

@@ -13,7 +13,7 @@ fn an_unsupported_config() {
     for (key, value, cause) in [
         ("architectures", json!(["MambaForCausalLM"]), "`MambaForCausalLM` is not supported"),
         ("rope_scaling", json!({"rope_type": "dynamic"}), "`dynamic` is not supported"),
-        ("quantization_config", json!({"quant_method": "gptq"}), "gptq"),
+        ("quantization_config", json!({"quant_method": "bitsandbytes"}), "bitsandbytes"),
     ] {
         let sandbox = Sandbox::with("tiny-llama");
         sandbox.configure("model", key, value);

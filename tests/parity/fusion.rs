@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 fn kernels_a_layer(config: &Value) -> usize {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(CONFIG_FILE), config.to_string()).unwrap();
-    let options =
-        Options { target: "sm_90".parse().unwrap(), buckets: vec![Bucket::decode(1)], rewrite: true };
+    let options = Options::new("sm_90".parse().unwrap(), vec![Bucket::decode(1)]);
     let kernels = |num_hidden_layers| {
         let config = Config { num_hidden_layers, ..Config::read(&folder).unwrap() };
         compile(&config.trace(DType::BF16).unwrap(), &options).unwrap().schedules[0].calls.len()
@@ -30,7 +29,8 @@ macro_rules! at_most {
     )*};
 }
 
-// Gemma 3 and OPT-350m take two more: a norm after a matmul needs whole rows of its result.
+// Gemma 3 and OPT-350m take two more: a norm after a matmul needs whole rows of its result. A mixture
+// adds its norm, its router, the choice of experts and the sum of their results.
 at_most!(
     llama_2_7b 5 {"model_type": "llama"},
     mistral_7b 5 {"model_type": "mistral"},
@@ -49,6 +49,11 @@ at_most!(
         "model_type": "gemma3", "hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32,
         "num_key_value_heads": 16, "head_dim": 128
     },
+    llama_in_static_fp8 5 {"model_type": "llama", "quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
+    llama_in_dynamic_fp8 5 {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}},
+    llama_in_awq 5 {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+    qwen3_30b_a3b 9 {"model_type": "qwen3_moe", "head_dim": 128},
+    mixtral_8x7b 9 {"model_type": "mixtral"},
     gpt2 5 {"model_type": "gpt2"},
     gpt2_xl 5 {"model_type": "gpt2", "n_embd": 1600, "n_head": 25},
     opt_350m 7 {

@@ -49,17 +49,24 @@ struct Case {
 
 impl Case {
     fn new(model: &str, target: &str, dtype: DType) -> Self {
-        let folder = match model {
+        // What follows a plus is quantised by option.
+        let (checkpoint, option) = model.split_once('+').unwrap_or((model, ""));
+        let folder = match checkpoint {
             "smollm2" => SMOLLM2.clone(),
             "gpt2" => GPT2.clone(),
-            _ => ["tests/fixtures", model].iter().collect(),
+            _ => ["tests/fixtures", checkpoint].iter().collect(),
         };
         let target: Target = target.parse().unwrap();
         let decode = [1, 2, 4, 8, 16, 32, 64].map(Bucket::decode).into_iter();
         let mixed = [16, 64, 128, 256, 1024].map(|tokens| Bucket::mixed(tokens, 128));
-        let options =
-            ingot::passes::Options { target, buckets: decode.chain(mixed).collect(), rewrite: true };
-        let module = Config::read_with(&folder, &[&own_family::OLMO2]).unwrap().trace(dtype).unwrap();
+        let options = ingot::passes::Options::new(target, decode.chain(mixed).collect());
+        let mut config = Config::read_with(&folder, &[&own_family::OLMO2]).unwrap();
+        // Only the 16-bit types have a peer with an FP8 cache.
+        config.quantisation.fp8_cache = option == "cache" && dtype != DType::F32;
+        if option == "fp8" {
+            config.quantisation.fp8_on_load();
+        }
+        let module = config.trace(dtype).unwrap();
         let plan = ingot::passes::compile(&module, &options).unwrap();
         let weights = Arc::new(Weights::open(&folder).unwrap());
         weights.check(&plan.weights).unwrap();
@@ -161,6 +168,18 @@ parity!(
     tiny_opt "tiny-opt",
     tiny_opt_post_norm "tiny-opt-post-norm",
     tiny_olmo2 "tiny-olmo2",
+    tiny_mixtral "tiny-mixtral",
+    tiny_mixtral_fp8 "tiny-mixtral-fp8",
+    tiny_qwen3_moe "tiny-qwen3-moe",
+    tiny_qwen3_moe_fp8 "tiny-qwen3-moe-fp8",
+    tiny_fp8_static "tiny-fp8-static",
+    tiny_fp8_cache "tiny-fp8-static+cache",
+    tiny_fp8_dynamic "tiny-fp8-dynamic",
+    tiny_fp8_blocks "tiny-fp8-blocks",
+    tiny_fp8_on_load "tiny-llama+fp8",
+    tiny_awq "tiny-awq",
+    tiny_gptq "tiny-gptq",
+    tiny_w4a16 "tiny-w4a16",
     smollm2 "smollm2",
     gpt2 "gpt2"
 );

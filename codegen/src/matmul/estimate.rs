@@ -6,7 +6,7 @@
 use ingot_ir::{DType, Target};
 
 use super::Matmul;
-use super::tiling::{Engine, STEP, Tiling};
+use super::tiling::{Engine, STEP_BYTES, Tiling};
 use crate::program::statistics;
 
 /// Bytes a nanosecond that one multiprocessor takes in.
@@ -45,16 +45,18 @@ impl Matmul<'_> {
     }
 
     fn weights_ns(&self, target: &Target) -> f64 {
-        (self.cols * self.depth * self.dtype.bytes()) as f64 / target.bandwidth
+        (self.copies() * self.cols * self.weight.ty.row_bytes()) as f64 / target.bandwidth
     }
 
     fn stream_ns(&self, tiling: &Tiling, warps: usize, target: &Target) -> f64 {
-        let (blocks, steps) = (self.blocks(tiling), self.steps().div_ceil(warps));
-        let intake_ns =
-            (blocks.div_ceil(target.cores) * self.steps() * tiling.stage_bytes()) as f64 / STREAM_INTAKE;
+        let (blocks, steps) = (self.blocks(tiling), self.steps(tiling.engine).div_ceil(warps));
+        let intake_ns = (blocks.div_ceil(target.cores) * self.steps(tiling.engine) * self.stage_bytes(tiling))
+            as f64
+            / STREAM_INTAKE;
         // Main memory likes long runs of few rows, and the inputs compete with the weights.
         let (rows, cols) = (tiling.rows as f64, tiling.cols as f64);
-        let waste = 0.39 / warps as f64 + 0.0011 * cols + 0.15 * rows / cols;
+        let widening = (self.dtype.bits() / self.weight.dtype().bits()) as f64;
+        let waste = 0.39 / warps as f64 + 0.0011 * cols + 0.15 * widening * rows / cols;
         let wave_ns = steps.div_ceil(tiling.stages) as f64 * STREAM_ROUND_NS
             + if statistics(self.kernel).is_empty() { 0.0 } else { STREAM_STATISTIC_NS };
         overlapped(&[self.weights_ns(target), intake_ns])
@@ -66,7 +68,7 @@ impl Matmul<'_> {
     fn tiled_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         let Tiling { engine, rows, cols, stages, resident_blocks, sharers } = *tiling;
         let (blocks, split) = (self.blocks(tiling), tiling.split());
-        let steps = self.steps().div_ceil(split) as f64;
+        let steps = self.steps(engine).div_ceil(split) as f64;
         // A cluster must fit inside one group of multiprocessors, which strands some.
         let cores = if split > 2 { target.cores * 9 / 11 } else { target.cores };
         let rotates = self.sections.iter().any(|section| section.footprint.pairing.is_some());
@@ -82,11 +84,13 @@ impl Matmul<'_> {
         // Small products wait on shared memory for their factors.
         let effective_area = match engine {
             Engine::Mma { .. } => (rows + 32) * (cols + 32),
+            Engine::Swapped { .. } => (rows + 32) * cols,
             _ => rows.next_multiple_of(64) * (cols + 32),
         };
-        let step_ns = (2 * effective_area * STEP * target.cores) as f64 / target.flops;
+        // A step of FP8 is twice as deep, and as quick.
+        let step_ns = (effective_area * STEP_BYTES * target.cores) as f64 / target.flops;
 
-        let fetched_bytes = ((rows + cols / sharers) * STEP * self.dtype.bytes()) as f64;
+        let fetched_bytes = self.stage_bytes(&Tiling { cols: cols / sharers, ..*tiling }) as f64;
         let is_pipelined = engine == Engine::Persistent && blocks > cores;
         let wave_ns = |wave_blocks: usize| {
             let core_steps = wave_blocks.div_ceil(cores) as f64 * steps;

@@ -3,14 +3,14 @@
 use std::fmt::{self, Display, Formatter};
 
 use ingot_ir::fused::MAX_PROLOGUE_ROWS;
-use ingot_ir::{Rows, Target};
+use ingot_ir::{DType, Rows, Target};
 use itertools::{Itertools, iproduct};
 
 use super::Matmul;
 use crate::program::extent;
 
-/// How much of the depth one stage holds.
-pub const STEP: usize = 64;
+/// How much of a row one stage holds: of a weight's when streaming, and otherwise of an input's.
+pub const STEP_BYTES: usize = 128;
 
 /// Static shared memory, its alignment, and what the driver keeps, for each block.
 const SHARED_OVERHEAD: usize = 3 * 1024;
@@ -39,6 +39,7 @@ pub struct Tiling {
 pub enum Engine {
     Stream { warps: usize },
     Mma { warp_rows: usize, warp_cols: usize },
+    Swapped { groups: usize },
     Wgmma { split: usize },
     Persistent,
 }
@@ -57,6 +58,7 @@ impl Tiling {
         match self.engine {
             Engine::Stream { warps } => 32 * warps,
             Engine::Mma { warp_rows, warp_cols } => 32 * warp_rows * warp_cols,
+            Engine::Swapped { groups } => 128 * groups,
             Engine::Wgmma { .. } => 128 * self.rows.div_ceil(64),
             Engine::Persistent => self.threads() - 32 - 128 * self.rows.div_ceil(64).min(2),
         }
@@ -69,44 +71,27 @@ impl Tiling {
             _ => self.workers(),
         }
     }
-
-    pub fn stage_bytes(&self) -> usize {
-        (self.rows + self.cols) * STEP * 2
-    }
-
-    /// The registers that a thread needs so as not to spill.
-    fn registers(&self) -> usize {
-        let sums = self.rows.max(16) * self.cols / self.workers();
-        match self.engine {
-            Engine::Stream { .. } => {
-                (self.stages * self.rows).next_multiple_of(8)
-                    + self.stages * self.cols
-                    + 3 * self.cols / 4
-                    + 24
-            }
-            Engine::Mma { .. } => sums + 88,
-            Engine::Wgmma { .. } => (self.cols / 2 + 28).max(80),
-            Engine::Persistent => (self.rows.div_ceil(128) * self.cols / 2 + 28).max(168),
-        }
-    }
-
-    /// How many blocks a multiprocessor's registers hold. Each quarter of them serves every fourth warp.
-    fn blocks_by_registers(&self) -> usize {
-        let warps = REGISTERS / 4 / (32 * self.registers().next_multiple_of(8)) * 4;
-        if self.registers() > 255 { 0 } else { warps.min(48) / (self.threads() / 32) }
-    }
 }
 
 impl Matmul<'_> {
     /// Every tiling that can run on `target`, the most promising first.
     pub fn tilings(&self, target: &Target) -> Vec<Tiling> {
         let mut tilings = Vec::new();
-        if self.rows <= MAX_PROLOGUE_ROWS {
+        let is_fp8 = self.dtype == DType::E4M3;
+        if self.rows <= MAX_PROLOGUE_ROWS && !is_fp8 && !self.is_invariant() {
             tilings.extend(self.stream_tilings());
         }
-        if !self.has_prologue() {
-            let mut tiled = if target.sm == Some(90) { self.wgmma_tilings(target) } else { Vec::new() };
-            tiled.retain(|tiling| self.fits(tiling, target));
+        if !self.has_prologue() && (!is_fp8 || target.multiplies_fp8()) {
+            let mut tiled = match target.sm {
+                Some(90) if self.widens() || self.experts.is_some() => {
+                    let others = if self.is_invariant() { Vec::new() } else { self.mma_tilings(target) };
+                    [self.swapped_tilings(target), others].concat()
+                }
+                Some(90) => self.wgmma_tilings(target),
+                _ => Vec::new(),
+            };
+            // For invariance, one kind of instruction sums the whole depth in order.
+            tiled.retain(|tiling| self.fits(tiling, target) && (tiling.split() == 1 || !self.is_invariant()));
             tilings.extend(if tiled.is_empty() { self.mma_tilings(target) } else { tiled });
         }
         tilings.retain(|tiling| self.fits(tiling, target));
@@ -118,33 +103,89 @@ impl Matmul<'_> {
 
     fn fits(&self, tiling: &Tiling, target: &Target) -> bool {
         self.columns(tiling.cols).is_some()
-            && (1..=tiling.blocks_by_registers()).contains(&tiling.resident_blocks)
-            && self.shared_bytes(tiling) + SHARED_OVERHEAD <= target.shared_bytes + 1024
+            && (1..=self.blocks_by_registers(tiling)).contains(&tiling.resident_blocks)
+            && self.shared_bytes(tiling) + self.shared_overhead() <= target.shared_bytes + 1024
+    }
+
+    fn shared_overhead(&self) -> usize {
+        SHARED_OVERHEAD + self.experts.map_or(0, |experts| experts.static_shared_bytes())
+    }
+
+    /// The registers that a thread needs so as not to spill.
+    fn registers(&self, tiling: &Tiling) -> usize {
+        let Tiling { rows, cols, stages, .. } = *tiling;
+        let (widening, factors) = (self.dtype.bits() / self.weight.dtype().bits(), self.weight.factors.len());
+        // Widened values on their way, and for each fragment of weights its row and `held` of each factor.
+        let to_widen = |fragments: usize, held: usize| match (widening, factors) {
+            (1, _) => 0,
+            (_, 0) => 24,
+            _ => 32 + fragments * (3 + held * factors),
+        };
+        let to_gather = if self.experts.is_some() { 24 } else { 0 };
+        to_gather
+            + match tiling.engine {
+                Engine::Stream { .. } => {
+                    let inputs = (stages * widening * rows).next_multiple_of(8);
+                    inputs + stages * cols + 3 * cols / 4 + 24 + to_widen(cols / 8, 2 * stages)
+                }
+                Engine::Mma { warp_cols, .. } => {
+                    rows * cols / tiling.workers() + 88 + to_widen(cols / warp_cols / 8, 1)
+                }
+                Engine::Swapped { groups } => {
+                    rows * cols / tiling.workers() + 64 + to_widen(cols / groups / 32, 2)
+                }
+                Engine::Wgmma { .. } => (cols / 2 + 28).max(80),
+                Engine::Persistent => (rows.div_ceil(128) * cols / 2 + 28).max(168),
+            }
+    }
+
+    /// How many blocks a multiprocessor's registers hold. Each quarter of them serves every fourth warp.
+    fn blocks_by_registers(&self, tiling: &Tiling) -> usize {
+        let registers = self.registers(tiling);
+        let warps = REGISTERS / 4 / (32 * registers.next_multiple_of(8)) * 4;
+        if registers > 255 { 0 } else { warps.min(48) / (tiling.threads() / 32) }
     }
 
     /// How many more steps a streaming block asks L2 for while its predecessor runs.
     pub(super) fn steps_ahead(&self, tiling: &Tiling, warps: usize, target: &Target) -> usize {
+        // An expert's block knows its weights only when the predecessor has ended.
+        if self.experts.is_some() {
+            return 0;
+        }
         let blocks = self.blocks(tiling).min(target.cores * tiling.resident_blocks);
-        let step_bytes = blocks * warps * tiling.cols * STEP * self.dtype.bytes();
+        let step_bytes = blocks * warps * tiling.cols * STEP_BYTES;
         ((AHEAD_NS * target.bandwidth) as usize / step_bytes)
-            .min(self.steps().div_ceil(warps))
+            .min(self.steps(tiling.engine).div_ceil(warps))
             .saturating_sub(tiling.stages)
     }
 
-    pub(super) fn steps(&self) -> usize {
-        self.depth.div_ceil(STEP)
+    /// How much of the depth one stage holds.
+    fn step(&self, engine: Engine) -> usize {
+        let dtype = if let Engine::Stream { .. } = engine { self.weight.dtype() } else { self.dtype };
+        8 * STEP_BYTES / dtype.bits()
+    }
+
+    pub(super) fn steps(&self, engine: Engine) -> usize {
+        self.depth.div_ceil(self.step(engine))
+    }
+
+    pub(super) fn stage_bytes(&self, tiling: &Tiling) -> usize {
+        (tiling.rows * self.dtype.bits() + tiling.cols * self.weight.dtype().bits())
+            * self.step(tiling.engine)
+            / 8
     }
 
     fn stream_tilings(&self) -> impl Iterator<Item = Tiling> {
         let shapes = iproduct!([8, 16, 32, 64], [4, 8, 16], [1, 2, 3, 4]);
         shapes
             .filter(|&(cols, warps, stages)| {
-                stages <= self.steps().div_ceil(warps) && STREAM_LOADS.contains(&(stages * cols / 4))
+                stages <= self.steps(Engine::Stream { warps }).div_ceil(warps)
+                    && STREAM_LOADS.contains(&(stages * cols / 4))
             })
             .map(|(cols, warps, stages)| {
                 let (engine, rows) = (Engine::Stream { warps }, self.rows.next_power_of_two());
                 let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0, sharers: 1 };
-                Tiling { resident_blocks: tiling.blocks_by_registers().min(16), ..tiling }
+                Tiling { resident_blocks: self.blocks_by_registers(&tiling).min(16), ..tiling }
             })
     }
 
@@ -162,7 +203,19 @@ impl Matmul<'_> {
         let tiling = |((rows, cols, warp_rows, warp_cols), resident_blocks)| {
             self.with_most_stages(Engine::Mma { warp_rows, warp_cols }, rows, cols, resident_blocks, target)
         };
-        iproduct!(shapes.into_iter().chain(tall_shapes), [1, 2]).filter_map(tiling).collect()
+        // Warps that stand in one column would each widen the same weights.
+        let slim_shapes = [(64, 128, 1, 4), (128, 128, 1, 8)].into_iter().filter(|_| self.widens());
+        iproduct!(shapes.into_iter().chain(slim_shapes).chain(tall_shapes), [1, 2])
+            .filter_map(tiling)
+            .collect()
+    }
+
+    fn swapped_tilings(&self, target: &Target) -> Vec<Tiling> {
+        let shapes = iproduct!([32, 64, 128, 256], [(64, 1), (128, 2), (256, 2)], [1, 2, 3]);
+        let tiling = |(rows, (cols, groups), resident_blocks)| {
+            self.with_most_stages(Engine::Swapped { groups }, rows, cols, resident_blocks, target)
+        };
+        shapes.filter_map(tiling).collect()
     }
 
     fn wgmma_tilings(&self, target: &Target) -> Vec<Tiling> {
@@ -175,7 +228,9 @@ impl Matmul<'_> {
         let widths = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256]
             .into_iter()
             .filter(|&cols| self.run(cols, 1).is_multiple_of(8));
-        let splits = [1, 2, 3, 4, 6, 8].into_iter().filter(|&split| split == 1 || 2 * split <= self.steps());
+        let splits = [1, 2, 3, 4, 6, 8]
+            .into_iter()
+            .filter(|&split| split == 1 || 2 * split <= self.steps(Engine::Wgmma { split }));
         let tiling = |(rows, cols, split, resident_blocks)| {
             self.with_most_stages(Engine::Wgmma { split }, rows, cols, resident_blocks, target)
         };
@@ -201,12 +256,12 @@ impl Matmul<'_> {
         resident_blocks: usize,
         target: &Target,
     ) -> Option<Tiling> {
-        let budget = (target.shared_bytes + 1024) / resident_blocks - SHARED_OVERHEAD;
+        let budget = (target.shared_bytes + 1024) / resident_blocks - self.shared_overhead();
         let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks, sharers: 1 };
         let useful = if engine == Engine::Persistent {
             MOST_STAGES
         } else {
-            self.steps().div_ceil(tiling.split()).clamp(3, MOST_STAGES)
+            self.steps(engine).div_ceil(tiling.split()).clamp(3, MOST_STAGES)
         };
         (3..=useful)
             .rev()
@@ -220,6 +275,7 @@ impl Display for Tiling {
         match self.engine {
             Engine::Stream { warps } => write!(f, "stream warps={warps}")?,
             Engine::Mma { warp_rows, warp_cols } => write!(f, "mma warps={warp_rows}x{warp_cols}")?,
+            Engine::Swapped { groups } => write!(f, "swapped groups={groups}")?,
             Engine::Wgmma { split } => write!(f, "wgmma split={split}")?,
             Engine::Persistent => write!(f, "persistent")?,
         }

@@ -128,7 +128,7 @@ impl<'a> Words<'a> {
 
     fn field<T: FromStr>(&mut self, key: &str) -> Result<T> {
         ensure!(self.0.pop() == Some(key), "expected `{key}=`");
-        self.parse("a number")
+        self.parse(&format!("a value of `{key}`"))
     }
 
     fn ty(&mut self) -> Result<Type> {
@@ -154,10 +154,14 @@ impl<'a> Words<'a> {
                 Op::Table(values.collect::<Result<_>>()?)
             }
             "concat" => Op::Concat,
+            "dequantise" => Op::Dequantise { group: self.field("group")? },
             "slice" => Op::Slice { start: self.field("start")?, width: self.field("width")? },
             "rope" => Op::Rope { head: self.field("head")? },
+            "permute" => Op::Permute,
             "gather" => Op::Gather,
             "linear" => Op::Linear,
+            "route" => Op::Route { top: self.field("top")?, normalise: self.field("normalise")? },
+            "experts" => Op::Experts { count: self.field("count")?, width: self.field("width")? },
             "append" => Op::Append { head: self.field("head")? },
             "attention" => Op::Attention {
                 head: self.field("head")?,

@@ -66,13 +66,17 @@ impl Display for Op {
             Op::Table(values) => write!(f, "table {}", values.iter().join(" ")),
             Op::Const(value) => write!(f, "{value}"),
             Op::Concat => write!(f, "concat"),
+            Op::Dequantise { group } => write!(f, "dequantise group={group}"),
             Op::Unary(op) => write!(f, "{op}"),
             Op::Binary(op) => write!(f, "{op}"),
             Op::Reduce { kind, group } => write!(f, "{kind} group={group}"),
             Op::Slice { start, width } => write!(f, "slice start={start} width={width}"),
             Op::Rope { head } => write!(f, "rope head={head}"),
+            Op::Permute => write!(f, "permute"),
             Op::Gather => write!(f, "gather"),
             Op::Linear => write!(f, "linear"),
+            Op::Route { top, normalise } => write!(f, "route top={top} normalise={normalise}"),
+            Op::Experts { count, width } => write!(f, "experts count={count} width={width}"),
             Op::Append { head } => write!(f, "append head={head}"),
             Op::Attention { head, scale, window } => {
                 write!(f, "attention head={head} scale={scale}")?;

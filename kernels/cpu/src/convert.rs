@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ingot_ir::DType;
+use ingot_ir::{DType, e4m3};
 
 use crate::vectorised;
 
@@ -12,6 +12,10 @@ pub fn widen(dtype: DType, stored: &[u8], out: &mut [f32]) {
     match dtype {
         DType::F32 | DType::I32 => out.copy_from_slice(cast_slice(stored)),
         DType::F16 => cast_slice::<_, f16>(stored).convert_to_f32_slice(out),
+        DType::E4M3 => vectorised!(for (out, &code) in out.iter_mut().zip(stored) {
+            *out = e4m3::decode(code);
+        }),
+        DType::U4 => unreachable!("only weights have four bits"),
         DType::BF16 => vectorised!({
             for (out, &bits) in out.iter_mut().zip(cast_slice::<_, u16>(stored)) {
                 *out = f32::from_bits(u32::from(bits) << 16);
@@ -25,6 +29,10 @@ pub fn narrow(dtype: DType, values: &[f32], stored: &mut [u8]) {
     match dtype {
         DType::F32 | DType::I32 => stored.copy_from_slice(cast_slice(values)),
         DType::F16 => cast_slice_mut::<_, f16>(stored).convert_from_f32_slice(values),
+        DType::E4M3 => vectorised!(for (code, &value) in stored.iter_mut().zip(values) {
+            *code = e4m3::encode(value);
+        }),
+        DType::U4 => unreachable!("only weights have four bits"),
         DType::BF16 => vectorised!({
             for (bits, &value) in cast_slice_mut::<_, u16>(stored).iter_mut().zip(values) {
                 *bits = (nearest_bf16(value).to_bits() >> 16) as u16;
@@ -37,6 +45,9 @@ pub fn narrow(dtype: DType, values: &[f32], stored: &mut [u8]) {
 pub fn round(dtype: DType, values: &mut [f32]) {
     match dtype {
         DType::F32 | DType::I32 => {}
+        DType::E4M3 | DType::U4 => vectorised!(for value in values {
+            *value = dtype.round(*value);
+        }),
         DType::BF16 => vectorised!({
             for value in values {
                 *value = nearest_bf16(*value);

@@ -5,13 +5,16 @@ use std::ops::Range;
 use anyhow::Result;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use ingot_ir::DType;
+use ingot_ir::{DType, e4m3};
 use rayon::prelude::*;
 
 pub use crate::panel::TILE_ROWS;
-use crate::panel::encoding::{Bf16Dots, Bf16Pairs, F16, F32};
+use crate::panel::encoding::{Bf16Dots, Bf16Pairs, F16, F32, Fp8, Nibbles};
 use crate::panel::{Product, tile_panels};
-use crate::{Buffer, InstructionSet, Strided};
+use crate::{Buffer, InstructionSet, Strided, math, vectorised};
+
+/// How many panels go through their groups together: as many as the widest tile has.
+const GROUP_PANELS: usize = 8;
 
 /// Fills bytes with a range of a matrix's rows, row-major and in the matrix's type.
 pub type ReadRows<'a> = dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Sync + 'a;
@@ -29,7 +32,11 @@ pub struct Packing {
 
 impl Packing {
     pub fn new(instructions: InstructionSet, dtype: DType, rows: usize, cols: usize) -> Self {
-        let block_cols = if dtype == DType::BF16 { 2 } else { 1 };
+        let block_cols = match dtype {
+            DType::BF16 => 2,
+            DType::U4 => 8,
+            _ => 1,
+        };
         Self { instructions, dtype, rows, cols, panel_rows: instructions.traits().lanes, block_cols }
     }
 
@@ -58,9 +65,27 @@ impl Packing {
         rows.start - rows.start % self.panel_rows..rows.end.next_multiple_of(self.panel_rows)
     }
 
-    fn panel_bytes(self) -> usize {
-        self.panel_rows * self.input_cols() * self.dtype.bytes()
+    /// The columns that a panel keeps together for each row.
+    pub fn block_cols(self) -> usize {
+        self.block_cols
     }
+
+    fn bytes_of(self, cols: usize) -> usize {
+        cols * self.dtype.bits() / 8
+    }
+
+    fn panel_bytes(self) -> usize {
+        self.panel_rows * self.bytes_of(self.input_cols())
+    }
+}
+
+/// The scales and zeros of a matrix of codes, which have a column for each `size` of its own.
+#[derive(Clone, Copy)]
+pub struct Groups<'a> {
+    /// A multiple of [`Packing::block_cols`].
+    pub size: usize,
+    pub scales: &'a PackedMatrix,
+    pub zeros: Option<&'a PackedMatrix>,
 }
 
 pub struct PackedMatrix {
@@ -71,8 +96,8 @@ pub struct PackedMatrix {
 impl PackedMatrix {
     /// `panels` must hold [`Packing::bytes`].
     pub fn new(packing: Packing, mut panels: Buffer, read: &ReadRows) -> Result<Self> {
-        let Packing { dtype, rows, cols, panel_rows, block_cols, .. } = packing;
-        let (row_bytes, padded_bytes) = (cols * dtype.bytes(), packing.input_cols() * dtype.bytes());
+        let Packing { rows, cols, panel_rows, block_cols, .. } = packing;
+        let (row_bytes, padded_bytes) = (packing.bytes_of(cols), packing.bytes_of(packing.input_cols()));
         let all = panels.get_mut::<u8>(0..packing.bytes()).par_chunks_mut(packing.panel_bytes());
         all.enumerate().try_for_each(|(index, panel)| {
             let rows = index * panel_rows..rows.min((index + 1) * panel_rows);
@@ -82,7 +107,8 @@ impl PackedMatrix {
             if padded_bytes > row_bytes {
                 pad_rows(bytes, row_bytes, padded_bytes);
             }
-            match block_cols * dtype.bytes() {
+            match packing.bytes_of(block_cols) {
+                1 => transpose::<u8>(bytes, panel_rows, panel),
                 2 => transpose::<u16>(cast_slice(bytes), panel_rows, cast_slice_mut(panel)),
                 _ => transpose::<u32>(cast_slice(bytes), panel_rows, cast_slice_mut(panel)),
             }
@@ -97,23 +123,70 @@ impl PackedMatrix {
         let panel = self.panels_of(self.packing.whole_panels(row..row + 1));
         for (col, out) in (first..).zip(out) {
             let at = (col / block_cols * panel_rows + row % panel_rows) * block_cols + col % block_cols;
-            *out = match dtype {
-                DType::BF16 => cast_slice::<_, bf16>(panel)[at].to_f32(),
-                DType::F16 => cast_slice::<_, f16>(panel)[at].to_f32(),
-                DType::F32 | DType::I32 => cast_slice(panel)[at],
-            };
+            *out = element(dtype, panel, at);
+        }
+    }
+
+    /// Unpacks a column of whole panels.
+    fn read_column(&self, col: usize, rows: Range<usize>, out: &mut [f32]) {
+        let packing @ Packing { dtype, panel_rows, block_cols, .. } = self.packing;
+        let first = col / block_cols * panel_rows * block_cols + col % block_cols;
+        for (panel, out) in
+            self.panels_of(rows).chunks_exact(packing.panel_bytes()).zip(out.chunks_exact_mut(panel_rows))
+        {
+            out.iter_mut()
+                .enumerate()
+                .for_each(|(lane, out)| *out = element(dtype, panel, first + lane * block_cols));
         }
     }
 
     /// Multiplies some of this matrix's [whole panels](Packing::whole_panels) by as many rows of `x` as
     /// `sums` has room for.
     pub fn multiply(&self, x: Strided, rows: Range<usize>, sums: &mut [f32]) {
+        self.multiply_columns(x, rows, 0..self.packing.input_cols(), sums);
+    }
+
+    /// [`Self::multiply`] for codes. Each group is multiplied as it is stored, and only its sums are scaled.
+    pub fn multiply_groups(&self, x: Strided, rows: Range<usize>, groups: Groups, sums: &mut [f32]) {
+        let (x_rows, depth, most) =
+            (sums.len() / rows.len(), self.packing.cols, GROUP_PANELS * self.packing.panel_rows);
+        let columns = || (0..depth).step_by(groups.size).map(|first| first..depth.min(first + groups.size));
+        let total = |row, cols| math::reduce(x.get(row, cols), 0.0, |x| x, |a, b| a + b);
+        let totals: Vec<f32> =
+            columns().flat_map(|cols| (0..x_rows).map(move |row| total(row, cols.clone()))).collect();
+        let centre = Nibbles::CENTRE as f32;
+        let (mut partial, mut scales, mut zeros) =
+            (vec![0.0; x_rows * most], vec![0.0; most], vec![centre; most]);
+        sums.fill(0.0);
+        for first in rows.clone().step_by(most) {
+            let own = first..rows.end.min(first + most);
+            let partial = &mut partial[..x_rows * own.len()];
+            for ((group, cols), totals) in columns().enumerate().zip(totals.chunks_exact(x_rows)) {
+                self.multiply_columns(x.skip(0, cols.start), own.clone(), cols, partial);
+                groups.scales.read_column(group, own.clone(), &mut scales);
+                groups.zeros.inspect(|stored| stored.read_column(group, own.clone(), &mut zeros));
+                let each_row =
+                    sums.chunks_exact_mut(rows.len()).zip(partial.chunks_exact(own.len())).zip(totals);
+                vectorised!(for ((sums, partial), total) in each_row {
+                    let factors = scales.iter().zip(&zeros);
+                    for ((sum, partial), (scale, zero)) in
+                        sums[first - rows.start..].iter_mut().zip(partial).zip(factors)
+                    {
+                        *sum += scale * (partial - (zero - centre) * total);
+                    }
+                });
+            }
+        }
+    }
+
+    /// `x` starts with the first of `cols`.
+    fn multiply_columns(&self, x: Strided, rows: Range<usize>, cols: Range<usize>, sums: &mut [f32]) {
         let packing @ Packing { instructions, dtype, block_cols, .. } = self.packing;
         let x_rows = sums.len() / rows.len();
         let product = Product {
             x,
             rows: x_rows,
-            blocks: packing.input_cols() / block_cols,
+            blocks: cols.start / block_cols..cols.end / block_cols,
             panels: self.panels_of(rows.clone()),
             panel_bytes: packing.panel_bytes(),
             // With less arithmetic between loads, the processor's own prefetcher does better.
@@ -126,6 +199,8 @@ impl PackedMatrix {
             DType::BF16 if packing.input_type() == DType::BF16 => product.run::<Bf16Dots>(instructions),
             DType::BF16 => product.run::<Bf16Pairs>(instructions),
             DType::F16 => product.run::<F16>(instructions),
+            DType::E4M3 => product.run::<Fp8>(instructions),
+            DType::U4 => product.run::<Nibbles>(instructions),
             DType::F32 | DType::I32 => product.run::<F32>(instructions),
         }
     }
@@ -133,6 +208,17 @@ impl PackedMatrix {
     fn panels_of(&self, rows: Range<usize>) -> &[u8] {
         let offset = |row: usize| row / self.packing.panel_rows * self.packing.panel_bytes();
         self.panels.get(offset(rows.start)..offset(rows.end))
+    }
+}
+
+#[inline(always)]
+fn element(dtype: DType, panel: &[u8], at: usize) -> f32 {
+    match dtype {
+        DType::BF16 => cast_slice::<_, bf16>(panel)[at].to_f32(),
+        DType::F16 => cast_slice::<_, f16>(panel)[at].to_f32(),
+        DType::F32 | DType::I32 => cast_slice(panel)[at],
+        DType::E4M3 => e4m3::decode(panel[at]),
+        DType::U4 => (cast_slice::<_, u32>(panel)[at / 8] >> (4 * DType::NIBBLES[at % 8]) & 15) as f32,
     }
 }
 

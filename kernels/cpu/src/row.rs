@@ -16,6 +16,7 @@ pub fn unary(op: Unary, x: &[f32], out: &mut [f32]) {
     vectorised!(|fma| match op {
         Unary::Cast => out.copy_from_slice(x),
         Unary::Neg => map(x, out, |x| -x),
+        Unary::Abs => map(x, out, f32::abs),
         Unary::Exp => map(
             x,
             out,
@@ -39,7 +40,7 @@ pub fn binary(op: Binary, a: Operand, b: Operand, out: &mut [f32]) {
         Binary::Add => combine(a, b, out, |a, b| Binary::Add.apply(a, b)),
         Binary::Sub => combine(a, b, out, |a, b| Binary::Sub.apply(a, b)),
         Binary::Mul => combine(a, b, out, |a, b| Binary::Mul.apply(a, b)),
-        Binary::Div => combine(a, b, out, |a, b| Binary::Div.apply(a, b)),
+        Binary::Div | Binary::Quantise => combine(a, b, out, |a, b| Binary::Div.apply(a, b)),
         Binary::Max => combine(a, b, out, |a, b| Binary::Max.apply(a, b)),
     })
 }

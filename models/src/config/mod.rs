@@ -2,6 +2,10 @@
 
 mod activation;
 mod fields;
+mod modules;
+mod quantisation;
+#[cfg(test)]
+mod quantisation_tests;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -11,13 +15,15 @@ use std::num::NonZero;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use ingot_ir::{DType, Module, Tracer};
+use ingot_ir::{DType, Module, Node, Op, Tracer};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{Family, Scope, read_json};
 pub use activation::Activation;
 pub use fields::Fields;
+pub use quantisation::Quantisation;
+pub(crate) use quantisation::{Activations, Int4Format, Scheme, Storage};
 pub use rope::Rope;
 
 pub const CONFIG_FILE: &str = "config.json";
@@ -25,8 +31,8 @@ pub const CONFIG_FILE: &str = "config.json";
 /// Token ids and positions must be exact in f32.
 pub(crate) const MAX_EXTENT: usize = 1 << 24;
 
-/// Bounds the counts of layers and heads and a head's width, far above any published model's.
-const MAX_COUNT: usize = 1 << 10;
+/// Bounds the counts of layers, heads and experts and a head's width, far above any published model's.
+pub(crate) const MAX_COUNT: usize = 1 << 10;
 
 /// What families have in common, under Llama's names for it.
 #[derive(Clone, Debug, Serialize)]
@@ -54,6 +60,7 @@ pub struct Config {
     pub attention_bias: bool,
     pub mlp_bias: bool,
     pub tie_word_embeddings: bool,
+    pub quantisation: Quantisation,
     /// The most tokens in one sequence.
     #[serde(skip)]
     pub context: usize,
@@ -79,6 +86,17 @@ impl Config {
 
     /// The model's graph, computing in `dtype`. It names weights, and reads none.
     pub fn trace(&self, dtype: DType) -> Result<Module> {
+        let module = self.trace_as_it_is(dtype)?;
+        let is_quantised = |node: &Node| matches!(node.op, Op::Weight(_)) && !node.ty.dtype.is_plain_float();
+        ensure!(
+            !self.quantisation.has_weights() || module.main.nodes().any(|(_, node)| is_quantised(node)),
+            "the quantisation applies to none of the projections of {}",
+            self.family.architecture
+        );
+        Ok(module)
+    }
+
+    fn trace_as_it_is(&self, dtype: DType) -> Result<Module> {
         let tracer = Tracer::new(dtype);
         tracer.finish((self.family.model)(&Scope::root(&tracer, self))?)
     }
@@ -99,14 +117,14 @@ impl Config {
         let defaults = (family.defaults)();
         let text_model: Fields = fields.get("text_config")?.unwrap_or_default();
         let mut fields = text_model.with_defaults(&fields.into()).with_defaults(&defaults);
-        refuse_quantisation(&fields)?;
+
         fields.only("is_causal", true)?;
         (family.adapt)(&mut fields)?;
 
         let config = Self::from_common_keys(family, fields)?;
         config.refuse_foreign_features(&defaults)?;
         // A family reads its own keys as it traces. One layer shows a bad one before any weights are fetched.
-        Self { num_hidden_layers: 1, ..config.clone() }.trace(DType::F32)?;
+        Self { num_hidden_layers: 1, ..config.clone() }.trace_as_it_is(DType::F32)?;
         Ok(config)
     }
 
@@ -152,6 +170,7 @@ impl Config {
             attention_bias,
             mlp_bias: fields.flag("mlp_bias")?,
             tie_word_embeddings: fields.flag("tie_word_embeddings")?,
+            quantisation: Quantisation::parse(&fields)?,
             dtype: dtype(&fields)?,
             fields,
         })
@@ -193,14 +212,4 @@ fn dtype(fields: &Fields) -> Result<Option<DType>> {
         Some("float32") => Some(DType::F32),
         Some(other) => bail!("dtype `{other}` is not supported; the types are bfloat16, float16 and float32"),
     })
-}
-
-fn refuse_quantisation(fields: &Fields) -> Result<()> {
-    for key in ["quantization_config", "compression_config"] {
-        if let Some(quantisation) = fields.get::<Fields>(key)? {
-            let method = quantisation.get("quant_method")?.unwrap_or("an unnamed method".to_owned());
-            bail!("`{key}` asks for {method}, but quantised checkpoints are not supported");
-        }
-    }
-    Ok(())
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const LLAMA: &str = "LlamaForCausalLM";
+pub const LLAMA: &str = "LlamaForCausalLM";
 const MISTRAL: &str = "MistralForCausalLM";
 const PHI3: &str = "Phi3ForCausalLM";
 const GEMMA3: &str = "Gemma3ForCausalLM";
@@ -13,12 +13,12 @@ const GPT2: &str = "GPT2LMHeadModel";
 const OPT: &str = "OPTForCausalLM";
 const QWEN3: &str = "Qwen3ForCausalLM";
 
-fn parse(architecture: &str, mut config: Value) -> Result<Config> {
+pub fn parse(architecture: &str, mut config: Value) -> Result<Config> {
     config["architectures"] = json!([architecture]);
     Config::parse(serde_json::from_value(config)?, &[])
 }
 
-fn llama(config: Value) -> Config {
+pub fn llama(config: Value) -> Config {
     parse(LLAMA, config).unwrap()
 }
 
@@ -27,7 +27,7 @@ fn plain_rope(theta: u32, head_dim: usize) -> Rope {
 }
 
 #[track_caller]
-fn assert_refused(architecture: &str, config: Value, cause: &str) {
+pub fn assert_refused(architecture: &str, config: Value, cause: &str) {
     let message = format!("{:#}", parse(architecture, config).unwrap_err());
     assert!(message.contains(cause), "{message}");
 }
@@ -157,8 +157,8 @@ fn what_is_unsupported_is_refused_by_name() {
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "`partial_rotary_factor`"),
         (json!({"rope_interleaved": true}), "`rope_interleaved`"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
-        (json!({"compression_config": {}}), "`compression_config`"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
+        (json!({"compression_config": {}}), "`quant_method`"),
         (json!({"hidden_act": "mish"}), "`hidden_act`"),
         (json!({"layer_types": ["linear_attention"]}), "`linear_attention`"),
         (json!({"is_causal": false}), "`is_causal`"),

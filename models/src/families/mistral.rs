@@ -8,7 +8,7 @@ use crate::Family;
 pub const FAMILY: Family =
     Family { architecture: "MistralForCausalLM", model_type: "mistral", defaults, ..llama::FAMILY };
 
-fn defaults() -> Value {
+pub fn defaults() -> Value {
     json!({
         "num_hidden_layers": 32,
         "hidden_size": 4096,

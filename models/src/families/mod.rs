@@ -1,13 +1,17 @@
 //! The supported architectures.
 
+mod experts;
 mod gemma3;
 mod gpt2;
 mod llama;
 mod mistral;
+mod mixtral;
 mod opt;
 mod phi3;
+mod projection;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod scope;
 
 use anyhow::{Context, Result};
@@ -16,18 +20,21 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::Fields;
+pub use experts::Mixture;
 pub use scope::{Attention, Scope};
 
-static FAMILIES: [Family; 9] = [
+static FAMILIES: [Family; 11] = [
     gemma3::FAMILY,
     gemma3::WITH_VISION,
     gpt2::FAMILY,
     llama::FAMILY,
     mistral::FAMILY,
+    mixtral::FAMILY,
     opt::FAMILY,
     phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    qwen3_moe::FAMILY,
 ];
 
 /// An architecture: how to read its config, and what it computes.

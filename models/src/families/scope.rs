@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::num::NonZero;
 
 use ingot_ir::trace::Rotation;
-use ingot_ir::{Tensor, Tracer};
+use ingot_ir::{Binary, DType, Tensor, Tracer};
 
+use crate::weights::stacked;
 use crate::{Config, View};
 
 /// A module of the checkpoint, such as `model.layers.0.mlp`.
@@ -23,16 +24,19 @@ pub struct Attention<'t> {
     pub window: Option<NonZero<u32>>,
     pub scale: f32,
     pub head_dim: usize,
+    pub fp8_cache: bool,
 }
 
 impl<'t> Attention<'t> {
     /// Without rotation or a window.
-    pub fn plain(&Config { head_dim, .. }: &Config) -> Self {
-        Self { rotation: None, window: None, scale: (head_dim as f32).sqrt().recip(), head_dim }
+    pub fn plain(config: &Config) -> Self {
+        let (head_dim, fp8_cache) = (config.head_dim, config.quantisation.fp8_cache);
+        Self { rotation: None, window: None, scale: (head_dim as f32).sqrt().recip(), head_dim, fp8_cache }
     }
 
     pub fn attend(self, [q, k, v]: [Tensor<'t>; 3]) -> Tensor<'t> {
         let [q, k] = [q, k].map(|x| self.rotation.map_or(x, |rotation| x.rope(rotation, self.head_dim)));
+        let [k, v] = [k, v].map(|x| if self.fp8_cache { x.cast(DType::E4M3) } else { x });
         q.attend_within(self.window, k, v, self.head_dim, self.scale)
     }
 }
@@ -47,6 +51,31 @@ impl<'t> Scope<'t> {
         Self { prefix: format!("{}{child}.", self.prefix), ..*self }
     }
 
+    /// This many numbered children at once. Each of their tensors is all of theirs, stacked.
+    pub(super) fn each_of(&self, count: usize) -> Self {
+        self.at(stacked::children(count))
+    }
+
+    /// The number of a layer.
+    pub fn number(&self) -> Option<usize> {
+        self.name().rsplit('.').next()?.parse().ok()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        self.prefix.trim_end_matches('.')
+    }
+
+    /// A view of one of this module's tensors, in this type and with these rows and columns.
+    pub(super) fn tensor(
+        &self,
+        name: &str,
+        view: View,
+        dtype: DType,
+        [rows, cols]: [usize; 2],
+    ) -> Tensor<'t> {
+        self.tracer.weight_in(dtype, &view.of(&format!("{}{name}", self.prefix)), rows, cols)
+    }
+
     /// This module's `weight`. A vector has one row.
     pub fn weight(&self, rows: usize, cols: usize) -> Tensor<'t> {
         self.weight_as(View::Whole, rows, cols)
@@ -59,11 +88,6 @@ impl<'t> Scope<'t> {
 
     pub fn bias(&self, cols: usize) -> Tensor<'t> {
         self.tracer.weight(&format!("{}bias", self.prefix), 1, cols)
-    }
-
-    pub fn linear(&self, x: Tensor<'t>, width: usize, has_bias: bool) -> Tensor<'t> {
-        let product = x.linear(self.weight(width, x.ty().cols));
-        if has_bias { product + self.bias(width) } else { product }
     }
 
     pub fn rms_norm(&self, x: Tensor<'t>) -> Tensor<'t> {
@@ -90,8 +114,11 @@ impl<'t> Scope<'t> {
 
     /// Applies `lm_head`, or the embeddings if the config ties the two.
     pub fn logits(&self, x: Tensor<'t>, embeddings: Tensor<'t>) -> Tensor<'t> {
-        let own_head = || self.at("lm_head").weight(self.config.vocab_size, x.ty().cols);
-        x.logits(if self.config.tie_word_embeddings { embeddings } else { own_head() })
+        if self.config.tie_word_embeddings {
+            x.logits(embeddings)
+        } else {
+            self.at("lm_head").linear_in_f32(x, self.config.vocab_size)
+        }
     }
 
     /// Splits the result of one projection to queries, keys and values.
@@ -133,19 +160,29 @@ impl<'t> Scope<'t> {
 
     pub fn queries_keys_values(&self, x: Tensor<'t>) -> [Tensor<'t>; 3] {
         let [q, k, v] = self.qkv_widths();
-        [("q_proj", q), ("k_proj", k), ("v_proj", v)]
-            .map(|(name, width)| self.at(name).linear(x, width, self.config.qkv_bias))
+        self.linears(x, [("q_proj", q), ("k_proj", k), ("v_proj", v)], self.config.qkv_bias)
     }
 
     /// Attends, and projects the result back to the hidden size.
     pub fn attend(&self, qkv: [Tensor<'t>; 3], attention: Attention<'t>) -> Tensor<'t> {
-        self.at("o_proj").linear(attention.attend(qkv), self.config.hidden_size, self.config.attention_bias)
+        let attended =
+            if attention.fp8_cache { self.attend_scaled(qkv, attention) } else { attention.attend(qkv) };
+        self.at("o_proj").linear(attended, self.config.hidden_size, self.config.attention_bias)
+    }
+
+    /// Caches keys and values over the checkpoint's scales, and makes up for that in the queries and the result.
+    fn attend_scaled(&self, [q, k, v]: [Tensor<'t>; 3], attention: Attention<'t>) -> Tensor<'t> {
+        let [keys, values] =
+            ["k_scale", "v_scale"].map(|name| self.tensor(name, View::CacheScale, DType::F32, [1, 1]));
+        let apply = |x: Tensor<'t>, op, scale| x.in_f32(|x| x.binary(op, scale));
+        let qkv = [apply(q, Binary::Mul, keys), apply(k, Binary::Div, keys), apply(v, Binary::Div, values)];
+        apply(attention.attend(qkv), Binary::Mul, values)
     }
 
     pub fn gated_mlp(&self, x: Tensor<'t>) -> Tensor<'t> {
         let Config { hidden_size, intermediate_size, hidden_act, mlp_bias, .. } = *self.config;
         let [gate, up] =
-            ["gate_proj", "up_proj"].map(|name| self.at(name).linear(x, intermediate_size, mlp_bias));
+            self.linears(x, ["gate_proj", "up_proj"].map(|name| (name, intermediate_size)), mlp_bias);
         self.at("down_proj").linear(hidden_act.apply(gate) * up, hidden_size, mlp_bias)
     }
 }

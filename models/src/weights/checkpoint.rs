@@ -5,27 +5,49 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use ingot_ir::Type;
 use ingot_ir::plan::Part;
 use rayon::prelude::*;
 
-use super::View;
 use super::files::stored_tensors;
-use super::stored::{Stored, StoredMatrix};
+use super::stored::Stored;
+use super::viewed::Viewed;
+use super::{View, stacked};
 
 const EMBEDDINGS: &str = "embed_tokens.weight";
 const GPT2_EMBEDDINGS: &str = "wte.weight";
 const HEAD: &str = "lm_head.weight";
 
-/// Modules that checkpoints may or may not nest a model in.
 const WRAPPERS: [&str; 4] = ["model.", "language_model.", "transformer.", "decoder."];
 
-/// Buffers and KV scales that some checkpoints store, and that change no result.
-const EXTRA_SUFFIXES: [&str; 6] =
-    [".inv_freq", ".attn.bias", ".attn.masked_bias", ".k_scale", ".v_scale", ".kv_scale"];
+const GROUPS: [&str; 2] = ["g_idx", "weight_g_idx"];
+
+/// Mixtral's modules, and what transformers 5 calls them.
+const RENAMED: [(&str, &str); 4] = [
+    (".block_sparse_moe.", ".mlp."),
+    (".w1.", ".gate_proj."),
+    (".w3.", ".up_proj."),
+    (".w2.", ".down_proj."),
+];
+
+/// Buffers that some checkpoints store, and the scales of values that a plan may keep exact.
+const EXTRA_SUFFIXES: [&str; 11] = [
+    ".inv_freq",
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".weight_shape",
+    ".input_scale",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".prob_scale",
+];
 const VISION_PREFIXES: [&str; 4] = ["vision_tower.", "vision_model.", "visual.", "multi_modal_projector."];
 
 pub struct Checkpoint {
-    /// Keyed by unwrapped name.
+    /// By [`key`].
     tensors: BTreeMap<String, Stored>,
     has_own_head: OnceLock<bool>,
 }
@@ -33,35 +55,75 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut tensors = BTreeMap::new();
-        for tensor in stored_tensors(folder)? {
+        for tensor in stored_tensors(folder)?.into_iter().flat_map(stacked::separated) {
             let name = tensor.name.clone();
-            if let Some(twin) = tensors.insert(unwrapped(&name).to_owned(), tensor) {
+            if let Some(twin) = tensors.insert(key(&name), tensor) {
                 bail!("the checkpoint has both `{}` and `{name}`, which name the same weight", twin.name);
             }
         }
         Ok(Self { tensors, has_own_head: OnceLock::new() })
     }
 
-    /// The matrix for a part with `cols` columns.
-    pub fn find(&self, part: &Part, cols: usize) -> Result<StoredMatrix<'_>> {
+    /// The tensor for a part with rows of type `ty`. Only a cache's scale may have none.
+    pub fn find(&self, part: &Part, ty: Type) -> Result<Option<Viewed<'_>>> {
         let (full_name, view) = View::parse(&part.name);
-        let name = unwrapped(full_name);
+        let name = &key(full_name);
+        let groups =
+            matches!(view, View::Sorted(_) | View::GroupOrder).then(|| self.groups(name)).transpose()?;
+        let viewed = |tensor| Viewed::new(tensor, view, part.rows, ty, groups);
+        if view == View::CacheScale {
+            return self.cache_scale(name).map(viewed).transpose();
+        }
         // Tied embeddings may be stored under either name.
         let stand_in = || self.tensors.get(HEAD).filter(|_| name == EMBEDDINGS);
         let tensor = self.tensors.get(name).or_else(stand_in);
         let tensor = tensor.with_context(|| format!("the checkpoint has no tensor `{full_name}`"))?;
-        tensor.matrix(view, part.rows, cols)
+        viewed(tensor).map(Some)
     }
 
-    /// Checks that these parts, each with its width, are all that the checkpoint holds.
-    pub fn check<'a>(&self, parts: impl Iterator<Item = (&'a Part, usize)>) -> Result<()> {
-        let mut wanted = BTreeSet::new();
-        for (part, cols) in parts {
-            self.find(part, cols)?;
-            wanted.insert(unwrapped(View::parse(&part.name).0));
+    /// The tensor beside this one that says which group each column is in.
+    fn groups(&self, name: &str) -> Result<&Stored> {
+        let found = GROUPS.iter().find_map(|leaf| self.tensors.get(&format!("{}.{leaf}", parent(name))));
+        found.with_context(|| format!("the checkpoint has no `g_idx` beside `{name}`"))
+    }
+
+    /// Projections of one input permute it once, by the groups of one of them, which is `wanted`. Returns the
+    /// name of this tensor's own groups, if they are the same.
+    fn shared_groups(&self, name: &str, wanted: &BTreeSet<String>) -> Result<String> {
+        let (own, outer) = (self.groups(name)?, parent(parent(name)));
+        let siblings = wanted.range(outer.to_owned()..).take_while(|other| other.starts_with(outer));
+        let is_same = |other: &Stored| other.shape == own.shape && other.bytes() == own.bytes();
+        ensure!(
+            siblings.filter_map(|other| self.tensors.get(other)).any(is_same),
+            "`{}` differs from that of another projection of the same input",
+            own.name
+        );
+        Ok(key(&own.name))
+    }
+
+    /// `name` is that of attention's own `k_scale` or `v_scale`.
+    fn cache_scale(&self, name: &str) -> Option<&Stored> {
+        let (attention, own) = name.rsplit_once('.')?;
+        let projection = own.replace("scale", "proj");
+        let names =
+            [own.to_owned(), format!("{projection}.{own}"), format!("attn.{own}"), "kv_scale".to_owned()];
+        names.iter().find_map(|name| self.tensors.get(&format!("{attention}.{name}")))
+    }
+
+    /// Checks that these parts, each with its rows' type, are all that the checkpoint holds.
+    pub fn check(&self, parts: impl Iterator<Item = (Part, Type)>) -> Result<()> {
+        let (mut wanted, mut sorted) = (BTreeSet::new(), Vec::new());
+        for (part, ty) in parts {
+            self.find(&part, ty)?;
+            let (name, view) = View::parse(&part.name);
+            sorted.extend(matches!(view, View::Sorted(_)).then(|| key(name)));
+            wanted.insert(key(name));
         }
+        let shared: Vec<String> =
+            sorted.iter().map(|name| self.shared_groups(name, &wanted)).collect::<Result<_>>()?;
+        wanted.extend(shared);
         if wanted.contains(EMBEDDINGS) {
-            let is_tied = wanted.insert(HEAD);
+            let is_tied = wanted.insert(HEAD.to_owned());
             ensure!(
                 is_tied || self.tensors.contains_key(EMBEDDINGS),
                 "the checkpoint has no tensor `{EMBEDDINGS}`, and the model does not tie it to `{HEAD}`"
@@ -72,12 +134,9 @@ impl Checkpoint {
                  them; set `tie_word_embeddings` to false in config.json and compile again"
             );
         }
-        match self.tensors.iter().find(|(name, _)| !wanted.contains(name.as_str()) && !is_extra(name)) {
-            Some((_, surplus)) => {
-                bail!("the model has no use for the checkpoint's tensor `{}`", surplus.name)
-            }
-            None => Ok(()),
-        }
+        let mut surplus =
+            self.tensors.iter().filter(|(name, _)| !wanted.contains(name.as_str()) && !is_extra(name));
+        surplus.try_for_each(|(_, tensor)| check_neutral(tensor))
     }
 
     pub fn has_own_head(&self) -> bool {
@@ -90,7 +149,17 @@ impl Checkpoint {
     }
 }
 
-fn unwrapped(mut name: &str) -> &str {
+fn parent(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(parent, _)| parent)
+}
+
+/// One spelling of a tensor's name.
+fn key(name: &str) -> String {
+    RENAMED.iter().fold(unwrapped(name).to_owned(), |name, (old, new)| name.replace(old, new))
+}
+
+/// A name without the modules that checkpoints may or may not nest it in.
+pub fn unwrapped(mut name: &str) -> &str {
     while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
         name = inner;
     }
@@ -100,4 +169,24 @@ fn unwrapped(mut name: &str) -> &str {
 fn is_extra(name: &str) -> bool {
     EXTRA_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
         || VISION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Quantisers also store tensors that their config implies. One that says something else would change results.
+fn check_neutral(tensor: &Stored) -> Result<()> {
+    let (name, bytes) = (&tensor.name, tensor.bytes());
+    let is_all = |value: u8| bytes.iter().all(|&byte| byte == value);
+    match name.rsplit('.').next().unwrap_or_default() {
+        "bias" | "input_zero_point" if is_all(0) => {}
+        // The middle code is stored as 8, as 7, or as a signed 0, and not always as the config's label says.
+        "qzeros" | "weight_zero_point" => ensure!(
+            is_all(0x88) || is_all(0x77) || (is_all(0) && !name.ends_with("qzeros")),
+            "the config says that quantisation is symmetric, but `{name}` says otherwise"
+        ),
+        leaf if GROUPS.contains(&leaf) => ensure!(
+            bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes).is_sorted(),
+            "`{name}` scatters its groups, although the config says that none does"
+        ),
+        _ => bail!("the model has no use for the checkpoint's tensor `{name}`"),
+    }
+    Ok(())
 }

@@ -18,7 +18,7 @@ pub fn read(part: &Part, ty: Type, rows: Range<usize>, into: &mut [u8]) {
     // With a single row the pool would be scaled as a norm's weight is.
     let pool_rows = part.rows.min((POOL_ELEMENTS / ty.cols).max(2));
     let values = random_matrix(&part.name, Type { rows: Rows::Fixed(pool_rows), ..ty }, 0).concat();
-    let mut pool = vec![0; values.len() * ty.dtype.bytes()];
+    let mut pool = vec![0; pool_rows * ty.row_bytes()];
     encode(ty.dtype, &values, &mut pool);
 
     for (row, bytes) in rows.zip(into.chunks_mut(ty.row_bytes())) {

@@ -1,7 +1,7 @@
 //! Elements as little-endian bytes, at any alignment.
 
 use half::{bf16, f16};
-use ingot_ir::DType;
+use ingot_ir::{DType, e4m3};
 
 pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     fn each<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f32) -> Vec<f32> {
@@ -12,6 +12,12 @@ pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
         DType::BF16 => each(bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
         DType::F16 => each(bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
         DType::I32 => each(bytes, |bytes| i32::from_le_bytes(bytes) as f32),
+        DType::E4M3 => each(bytes, |[code]| e4m3::decode(code)),
+        DType::U4 => {
+            let codes =
+                |&word| DType::NIBBLES.map(|nibble| (u32::from_le_bytes(word) >> (4 * nibble) & 15) as f32);
+            bytes.as_chunks().0.iter().flat_map(codes).collect()
+        }
     }
 }
 
@@ -26,5 +32,12 @@ pub fn encode(dtype: DType, values: &[f32], into: &mut [u8]) {
         DType::BF16 => each(values, into, |value| bf16::from_f32(value).to_le_bytes()),
         DType::F16 => each(values, into, |value| f16::from_f32(value).to_le_bytes()),
         DType::I32 => each(values, into, |value| (value as i32).to_le_bytes()),
+        DType::E4M3 => each(values, into, |value| [e4m3::encode(value)]),
+        DType::U4 => {
+            for (word, codes) in into.as_chunks_mut().0.iter_mut().zip(values.chunks(8)) {
+                let placed = |(&code, nibble): (&f32, usize)| (dtype.round(code) as u32) << (4 * nibble);
+                *word = codes.iter().zip(DType::NIBBLES).map(placed).sum::<u32>().to_le_bytes();
+            }
+        }
     }
 }

@@ -5,14 +5,20 @@ mod dummy;
 mod elements;
 mod files;
 mod pickle;
+#[cfg(test)]
+mod quantised_tests;
+pub(crate) mod stacked;
 mod stored;
 #[cfg(test)]
 mod tests;
 mod torch;
 mod view;
+mod viewed;
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
 use ingot_ir::interpret::Matrix;
@@ -20,10 +26,11 @@ use ingot_ir::plan::{Part, Recipe, Source};
 use ingot_ir::{Rows, Type};
 
 use checkpoint::Checkpoint;
+pub(crate) use checkpoint::unwrapped;
 pub use elements::decode;
 use elements::encode;
 pub use files::{ENTRY_FILES, weight_files};
-pub use view::View;
+pub use view::{Packing, View};
 
 /// A source of weight values that many threads can read at once.
 pub struct Weights(Origin);
@@ -34,7 +41,7 @@ enum Origin {
     Function(Box<MakeMatrix>),
 }
 
-type MakeMatrix = dyn Fn(&str, Type) -> Matrix + Send + Sync;
+type MakeMatrix = dyn Fn(&str, Type) -> Arc<Matrix> + Send + Sync;
 
 impl Weights {
     /// Maps the weight files in `folder`, sharded or not. Only their headers are read.
@@ -47,16 +54,21 @@ impl Weights {
         Self(Origin::Dummy)
     }
 
-    /// Asks `weight` for a tensor, by name and type, at every read of it.
+    /// Asks `weight` for a tensor, by name and type, and keeps the answer.
     pub fn from_fn(weight: impl Fn(&str, Type) -> Matrix + Send + Sync + 'static) -> Self {
-        Self(Origin::Function(Box::new(weight)))
+        let made: Mutex<HashMap<(String, Type), Arc<Matrix>>> = Mutex::default();
+        Self(Origin::Function(Box::new(move |name, ty| {
+            let mut made = made.lock().unwrap_or_else(PoisonError::into_inner);
+            made.entry((name.to_owned(), ty)).or_insert_with(|| weight(name, ty).into()).clone()
+        })))
     }
 
     /// Names the first tensor that is missing, misshapen or of no use to these recipes.
     pub fn check(&self, recipes: &[Recipe]) -> Result<()> {
         let Origin::Checkpoint(checkpoint) = &self.0 else { return Ok(()) };
-        checkpoint
-            .check(recipes.iter().flat_map(|recipe| parts(recipe).iter().map(|part| (part, recipe.ty.cols))))
+        checkpoint.check(
+            recipes.iter().flat_map(|recipe| self.parts(recipe).into_iter().map(|part| (part, recipe.ty))),
+        )
     }
 
     /// Whether the checkpoint stores an LM head beside its embeddings, and the two differ.
@@ -77,7 +89,7 @@ impl Weights {
             encode(ty.dtype, &values, into);
         }
         let mut first = 0;
-        for part in parts(recipe) {
+        for part in &self.parts(recipe) {
             let (start, end) = (rows.start.max(first), rows.end.min(first + part.rows));
             if start < end {
                 let into =
@@ -89,9 +101,20 @@ impl Weights {
         Ok(())
     }
 
+    fn parts(&self, recipe: &Recipe) -> Vec<Part> {
+        match (&recipe.source, &self.0) {
+            (Source::Stack(parts), Origin::Checkpoint(_)) => parts.iter().flat_map(stacked::parts).collect(),
+            (Source::Stack(parts), _) => parts.clone(),
+            (Source::Table(_), _) => Vec::new(),
+        }
+    }
+
     fn read_part(&self, part: &Part, ty: Type, rows: Range<usize>, into: &mut [u8]) -> Result<()> {
         match &self.0 {
-            Origin::Checkpoint(checkpoint) => checkpoint.find(part, ty.cols)?.read(ty, rows, into)?,
+            Origin::Checkpoint(checkpoint) => match checkpoint.find(part, ty)? {
+                Some(tensor) => tensor.read(ty, rows, into)?,
+                None => encode(ty.dtype, &vec![1.0; rows.len() * ty.cols], into),
+            },
             Origin::Dummy => dummy::read(part, ty, rows, into),
             Origin::Function(weight) => {
                 let matrix = weight(&part.name, Type { rows: Rows::Fixed(part.rows), ..ty });
@@ -101,12 +124,5 @@ impl Weights {
             }
         }
         Ok(())
-    }
-}
-
-fn parts(recipe: &Recipe) -> &[Part] {
-    match &recipe.source {
-        Source::Stack(parts) => parts,
-        Source::Table(_) => &[],
     }
 }

@@ -11,7 +11,6 @@ use ingot_ir::{DType, Type};
 use memmap2::Mmap;
 use safetensors::Dtype;
 
-use super::View;
 use super::elements::{decode, encode};
 
 pub struct Shard {
@@ -35,6 +34,7 @@ impl Shard {
     }
 }
 
+#[derive(Clone)]
 pub struct Stored {
     pub name: String,
     pub dtype: Dtype,
@@ -49,6 +49,8 @@ pub struct Stored {
 /// A stored tensor seen as the matrix that a model asks for.
 pub struct StoredMatrix<'a> {
     dtype: DType,
+    rows: usize,
+    cols: usize,
     shard: &'a Shard,
     /// This and the strides are in bytes.
     start: usize,
@@ -61,58 +63,94 @@ impl Stored {
         &self.shard.map[self.span.clone()]
     }
 
-    /// This view of the tensor, if that is a float matrix of this shape.
-    pub fn matrix(&self, view: View, rows: usize, cols: usize) -> Result<StoredMatrix<'_>> {
+    /// The tensor as a matrix of this shape, if it is one and its elements can be read as `wanted`.
+    pub fn matrix(&self, rows: usize, cols: usize, wanted: DType) -> Result<StoredMatrix<'_>> {
         let Self { name, shape, .. } = self;
-        let expected = match view {
-            View::Whole if rows == 1 && shape.len() != 2 => vec![cols],
-            View::Whole => vec![rows, cols],
-            View::Transposed => vec![cols, rows],
-            View::FromRow(first) => vec![usize::from(first) + rows, cols],
-        };
+        let expected = if rows == 1 && shape.len() != 2 { vec![cols] } else { vec![rows, cols] };
+        let dtype = self.readable_as(wanted)?;
         ensure!(*shape == expected, "tensor `{name}` has shape {shape:?}, but the model needs {expected:?}");
-        let dtype = match self.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::BF16 => DType::BF16,
-            Dtype::F16 => DType::F16,
-            other => bail!("tensor `{name}` is stored as {other}; the supported types are BF16, F16 and F32"),
-        };
         let strides = match self.strides.as_deref() {
             Some(&[row, col]) => [row, col],
             Some(&[col]) => [cols, col],
-            _ => [expected[expected.len() - 1], 1],
+            _ => [cols, 1],
         };
-        let [mut row_stride, mut col_stride] = strides.map(|stride| stride.saturating_mul(dtype.bytes()));
-        let mut start = self.span.start;
-        match view {
-            View::Whole => {}
-            View::Transposed => (row_stride, col_stride) = (col_stride, row_stride),
-            View::FromRow(first) => start += usize::from(first) * row_stride,
+        let [row_stride, col_stride] = strides.map(|stride| stride.saturating_mul(dtype.bytes()));
+        Ok(StoredMatrix {
+            dtype,
+            rows,
+            cols,
+            shard: &self.shard,
+            start: self.span.start,
+            row_stride,
+            col_stride,
+        })
+    }
+
+    /// A row, a column or a single number, as a row of floats this long.
+    pub fn flattened(&self, cols: usize) -> Result<StoredMatrix<'_>> {
+        let (dtype, shard, start) = (self.readable_as(DType::F32)?, &*self.shard, self.span.start);
+        match self.shape[..] {
+            [] | [1] | [1, 1] => {
+                Ok(StoredMatrix { dtype, rows: 1, cols, shard, start, row_stride: 0, col_stride: 0 })
+            }
+            [_, 1] => Ok(self.matrix(cols, 1, dtype)?.transposed()),
+            _ => self.matrix(1, cols, dtype),
         }
-        Ok(StoredMatrix { dtype, shard: &self.shard, start, row_stride, col_stride })
+    }
+
+    /// The tensor's own type. Floats convert to each other, but codes mean nothing without their scales.
+    fn readable_as(&self, wanted: DType) -> Result<DType> {
+        let needed = match (self.dtype, wanted) {
+            (Dtype::F8_E4M3, DType::E4M3) | (Dtype::I32, DType::I32) => return Ok(wanted),
+            (_, DType::E4M3) => "F8_E4M3",
+            (_, DType::I32 | DType::U4) => "I32",
+            (Dtype::F32, _) => return Ok(DType::F32),
+            (Dtype::BF16, _) => return Ok(DType::BF16),
+            (Dtype::F16, _) => return Ok(DType::F16),
+            _ => "BF16, F16 or F32",
+        };
+        bail!("tensor `{}` is stored as {}, but by the config it must be {needed}", self.name, self.dtype)
     }
 }
 
 impl StoredMatrix<'_> {
+    pub fn transposed(self) -> Self {
+        let Self { rows, cols, row_stride, col_stride, .. } = self;
+        Self { rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride, ..self }
+    }
+
+    /// Leaves out this many rows at the start.
+    pub fn without_rows(self, count: usize) -> Self {
+        Self { rows: self.rows - count, start: self.start + count * self.row_stride, ..self }
+    }
+
+    pub fn row(&self, row: usize) -> Vec<f32> {
+        let (from, size) = (&self.shard.map[self.start + row * self.row_stride..], self.dtype.bytes());
+        if self.col_stride == size {
+            return decode(self.dtype, &from[..self.cols * size]);
+        }
+        let elements = (0..self.cols).flat_map(|col| &from[col * self.col_stride..][..size]);
+        decode(self.dtype, &Vec::from_iter(elements.copied()))
+    }
+
+    /// An element of a matrix of integers.
+    #[inline]
+    pub fn word(&self, row: usize, col: usize) -> u32 {
+        let from = &self.shard.map[self.start + row * self.row_stride + col * self.col_stride..];
+        from.first_chunk().map_or(0, |&bytes| u32::from_le_bytes(bytes))
+    }
+
     /// Copies rows into rows of type `ty`.
     pub fn read(&self, ty: Type, rows: Range<usize>, into: &mut [u8]) -> Result<()> {
-        let Shard { file, path, map } = self.shard;
-        let size = self.dtype.bytes();
-        if self.dtype == ty.dtype && (self.row_stride, self.col_stride) == (ty.row_bytes(), size) {
+        let Shard { file, path, .. } = self.shard;
+        if self.dtype == ty.dtype && (self.row_stride, self.col_stride) == (ty.row_bytes(), ty.dtype.bytes())
+        {
             // Unlike a copy from the map, this takes no page faults.
             let copied = file.read_exact_at(into, (self.start + rows.start * self.row_stride) as u64);
             return copied.with_context(|| format!("cannot read {}", path.display()));
         }
-        for (row, into) in rows.zip(into.chunks_mut(ty.row_bytes())) {
-            let from = &map[self.start + row * self.row_stride..];
-            let values = if self.col_stride == size {
-                decode(self.dtype, &from[..ty.cols * size])
-            } else {
-                let elements = (0..ty.cols).flat_map(|col| &from[col * self.col_stride..][..size]);
-                decode(self.dtype, &Vec::from_iter(elements.copied()))
-            };
-            encode(ty.dtype, &values, into);
-        }
+        rows.zip(into.chunks_mut(ty.row_bytes()))
+            .for_each(|(row, into)| encode(ty.dtype, &self.row(row), into));
         Ok(())
     }
 }

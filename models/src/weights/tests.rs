@@ -39,7 +39,7 @@ fn open(tensors: &[(&str, &[f32])]) -> Weights {
     Weights::open(folder_with(tensors)).unwrap()
 }
 
-fn stack(dtype: DType, cols: usize, parts: &[(&str, usize)]) -> Recipe {
+pub fn stack(dtype: DType, cols: usize, parts: &[(&str, usize)]) -> Recipe {
     let ty = Type::new(dtype, Rows::Fixed(parts.iter().map(|part| part.1).sum()), cols);
     let parts = parts.iter().map(|&(name, rows)| Part { name: name.to_owned(), rows });
     Recipe { ty, source: Source::Stack(parts.collect()) }
@@ -49,14 +49,14 @@ fn row(name: &str) -> Recipe {
     stack(DType::BF16, COLS, &[(name, 1)])
 }
 
-fn read(weights: &Weights, recipe: &Recipe, rows: Range<usize>) -> Vec<f32> {
+pub fn read(weights: &Weights, recipe: &Recipe, rows: Range<usize>) -> Vec<f32> {
     let mut bytes = vec![0; rows.len() * recipe.ty.row_bytes()];
     weights.read(recipe, rows, &mut bytes).unwrap();
     decode(recipe.ty.dtype, &bytes)
 }
 
 #[track_caller]
-fn assert_refused<T>(result: Result<T>, cause: &str) {
+pub fn assert_refused<T>(result: Result<T>, cause: &str) {
     let message = format!("{:#}", result.err().expect("it is refused"));
     assert!(message.contains(cause), "{message}");
 }

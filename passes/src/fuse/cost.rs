@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ingot_ir::fused::{MAX_PROLOGUE_ROWS, Section};
-use ingot_ir::{Bucket, Function, Op, Phase, Target, Value};
+use ingot_ir::{Bucket, DType, Function, Node, Op, Phase, Target, Value};
 
 use super::epilogue::Anchored;
 
@@ -32,20 +32,21 @@ impl Costs<'_> {
     pub fn kernel_ns(&self, nodes: &BTreeSet<Value>, anchored: Option<&Anchored>) -> f64 {
         let stored = nodes.iter().copied().filter(|&value| self.function.escapes(value, nodes));
         let bytes = self.bytes_read(nodes) + stored.clone().map(|value| self.bytes(value)).sum::<f64>();
-        let work_ns = match anchored {
-            Some(matmul) if self.function[matmul.anchor].op == Op::Linear => {
-                self.matmul_ns(nodes, matmul, &Section::all(stored, &matmul.footprints), bytes)
+        let work_ns = match anchored.map(|anchored| (anchored, &self.function[anchored.anchor].op)) {
+            Some((matmul, op)) if op.is_matmul() => {
+                let unread = self.unread_bytes(matmul.anchor);
+                self.matmul_ns(nodes, matmul, &Section::all(stored, &matmul.footprints), bytes - unread)
             }
-            Some(attention) => self.attention_ns(attention.anchor, bytes),
-            None => bytes / self.target.bandwidth + STAGE_NS * self.row_reductions(nodes).count() as f64,
+            Some((attention, Op::Attention { .. })) => self.attention_ns(attention.anchor, bytes),
+            _ => bytes / self.target.bandwidth + STAGE_NS * self.row_reductions(nodes).count() as f64,
         };
         self.target.launch_ns + work_ns
     }
 
     fn matmul_ns(&self, nodes: &BTreeSet<Value>, matmul: &Anchored, sections: &[Section], bytes: f64) -> f64 {
         let target = self.target;
-        let input = self.function[matmul.anchor].operands[0];
-        let (rows, depth) = (self.bucket.rows(self.function[input].ty.rows), self.function[input].ty.cols);
+        let [input, weight] = [0, 1].map(|index| self.function[matmul.anchor].operands[index]);
+        let (rows, depth) = (self.bucket.rows(self.function[input].ty.rows), self.function[weight].ty.cols);
         let footprints = || sections.iter().map(|section| &section.footprint);
         let cols: usize = footprints().map(|footprint| footprint.taps.len() * footprint.width).sum();
         let span = footprints().map(|footprint| footprint.span()).max().unwrap_or(1);
@@ -54,7 +55,8 @@ impl Costs<'_> {
         let most_blocks =
             cols.div_ceil(span) * rows.div_ceil(TILE_ROWS / 2) * if shares_depth { DEPTH_SPLIT } else { 1 };
         let busy_share = (most_blocks as f64 / target.cores as f64).min(1.0);
-        let main_loop_ns = (bytes / target.bandwidth).max(2.0 * (rows * cols * depth) as f64 / target.flops);
+        let flops = target.flops * if self.function[input].ty.dtype == DType::E4M3 { 2.0 } else { 1.0 };
+        let main_loop_ns = (bytes / target.bandwidth).max(2.0 * (rows * cols * depth) as f64 / flops);
 
         // Every block repeats the prologue, and each row statistic that its epilogue needs.
         let has_prologue = nodes.contains(&input);
@@ -78,6 +80,12 @@ impl Costs<'_> {
         let stages_ns = (stages + trips.sum::<usize>() as f64) * STAGE_NS;
 
         (main_loop_ns / busy_share).max(traffic_ns) + first_block_ns + stages_ns
+    }
+
+    /// The weights of the experts that no token chooses.
+    fn unread_bytes(&self, matmul: Value) -> f64 {
+        let Some(routing) = self.function.routing(matmul) else { return 0.0 };
+        self.bytes(self.function[matmul].operands[1]) * (1.0 - routing.share_reached(self.bucket.tokens))
     }
 
     fn attention_ns(&self, attention: Value, bytes: f64) -> f64 {
@@ -131,6 +139,11 @@ impl Costs<'_> {
     }
 
     fn bytes(&self, value: Value) -> f64 {
-        self.bucket.bytes(self.function[value].ty) as f64
+        match &self.function[value] {
+            Node { op: Op::Dequantise { .. }, operands, .. } => {
+                operands.iter().map(|&part| self.bytes(part)).sum()
+            }
+            Node { ty, .. } => self.bucket.bytes(*ty) as f64,
+        }
     }
 }

@@ -63,12 +63,14 @@ impl Epilogues {
         if !node.operands.iter().all(is_available) {
             return None;
         }
-        let rule = if function[anchored.anchor].op == Op::Linear {
+        let anchor = &function[anchored.anchor];
+        let rule = if anchor.op.is_matmul() {
             anchored.footprints.insert(value, Footprint::of(function, value, &anchored.footprints)?);
             if matches!(node.op, Op::Reduce { .. }) { Rule::ReduceInEpilogue } else { Rule::JoinEpilogue }
         } else {
-            let is_pointwise = node.op.is_elementwise() && node.ty.cols == function[anchored.anchor].ty.cols;
-            is_pointwise.then_some(Rule::JoinAttentionEpilogue)?
+            let is_pointwise = node.op.is_elementwise() && node.ty.cols == anchor.ty.cols;
+            (is_pointwise && matches!(anchor.op, Op::Attention { .. }))
+                .then_some(Rule::JoinAttentionEpilogue)?
         };
         anchored.nodes.insert(value);
         Some(rule)

@@ -1,6 +1,6 @@
 //! Partitions a module into kernels, by rules on the kinds of ops.
 //!
-//! Each matmul and attention anchors a kernel. Row ops first join the epilogue of the anchor that they follow
+//! Each matmul, attention and route anchors a kernel. Row ops first join the epilogue of the anchor that they follow
 //! ([`epilogue`]). Those that cannot are loose: they join the anchor that needs them if that is legal and
 //! cheaper, and form a loop kernel before it otherwise.
 
@@ -107,7 +107,9 @@ impl<'a> Fuser<'a> {
         // Many blocks repeat this work, so none of it can be stored for other kernels.
         let is_private =
             |&value: &Value| !function.escapes(value, joined) && self.extent(value) == anchor.ty.rows;
-        if needed.is_empty() || !needed.iter().all(is_private) {
+        // Nor can each of them afford to gather single columns.
+        let permutes = target.sm.is_some() && needed.iter().any(|&value| function[value].op == Op::Permute);
+        if needed.is_empty() || !needed.iter().all(is_private) || permutes {
             return None;
         }
         let input = anchor.operands[0];
@@ -126,6 +128,11 @@ impl<'a> Fuser<'a> {
                 (fits || target.sm.is_none()).then_some(Rule::JoinPrologue)
             }
             Op::Linear => Some(Rule::JoinBeside),
+            // A tile's rows are scattered, so it gathers no statistics of them.
+            Op::Experts { .. } if !needed.contains(&input) => {
+                let is_local = |&value: &Value| !matches!(function[value].op, Op::Reduce { .. });
+                needed.iter().all(is_local).then_some(Rule::JoinBeside)
+            }
             _ => None,
         }
     }

@@ -4,6 +4,7 @@
 //! fuses into, perhaps with the previous layer, so each candidate is priced by fusing the whole module.
 
 mod alternatives;
+mod fp8;
 mod rules;
 
 use std::collections::BTreeMap;
@@ -38,6 +39,7 @@ pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) 
     let price = |module: &Module| {
         fuse::partition(&shortened(module).inlined().without_dead_code(), bucket, target).ns
     };
+    let module = &fp8::settle(module, bucket, target, fired);
     let (mut best, mut forms) = (module.clone(), Vec::new());
     for (index, function) in module.functions.iter().chain([&module.main]).enumerate() {
         let alternatives = Alternatives::new(function);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use anyhow::Result;
-use ingot_ir::DType;
+use ingot_ir::{DType, Numerics};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -48,6 +48,13 @@ pub struct Settings {
     /// The tilings that tuning chose, by matmul.
     #[serde(default)]
     pub tilings: BTreeMap<String, String>,
+    /// Whether wide weights become FP8 as they load.
+    #[serde(default)]
+    pub fp8_on_load: bool,
+    #[serde(default)]
+    pub fp8_cache: bool,
+    #[serde(default)]
+    pub numerics: Numerics,
 }
 
 /// Named values that the compiler's output depends on.

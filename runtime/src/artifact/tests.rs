@@ -19,6 +19,9 @@ fn artifact(graph: &str, launch_ns: f32) -> Artifact {
         mixed_sizes: vec![],
         without: [].into(),
         tilings: [].into(),
+        fp8_on_load: false,
+        fp8_cache: false,
+        numerics: Default::default(),
     };
     let inputs = Inputs::of(&json!({"graph": graph, "target": {"launch_ns": launch_ns}})).unwrap();
     let header =

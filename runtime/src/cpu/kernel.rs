@@ -4,10 +4,10 @@ use anyhow::Result;
 use ingot_cpu_kernels::{Buffer, Threads};
 use ingot_ir::{Function, Op, Rows, Value};
 
-use super::attend::Attend;
 use super::frame::Frame;
 use super::matmul::Matmul;
 use super::program::{Fusion, Program};
+use super::stages::InStages;
 use super::staging::Layout;
 
 pub struct Kernel {
@@ -20,27 +20,27 @@ pub struct Kernel {
 
 enum Anchor {
     Linear(Matmul),
-    Attention(Attend),
+    Other(InStages),
 }
 
 /// What any of the kernels keeps between its stages.
 pub struct Workspace {
     matmul: Vec<Buffer>,
-    attention: [Buffer; 2],
+    others: [Buffer; 2],
 }
 
 impl Workspace {
     pub fn new(kernels: &[Kernel], threads: usize, poison: bool) -> Result<Self> {
-        let (mut matmul, mut attention) = (0, 0);
+        let (mut matmul, mut others) = (0, 0);
         for anchor in kernels.iter().flat_map(|kernel| &kernel.anchor) {
             match anchor {
                 Anchor::Linear(anchor) => matmul = anchor.staged_bytes().max(matmul),
-                Anchor::Attention(anchor) => attention = anchor.staged_bytes().max(attention),
+                Anchor::Other(anchor) => others = anchor.staged_bytes().max(others),
             }
         }
         Ok(Self {
             matmul: (0..threads).map(|_| Buffer::new(matmul, poison)).collect::<Result<_>>()?,
-            attention: [Buffer::new(attention, poison)?, Buffer::new(attention, poison)?],
+            others: [Buffer::new(others, poison)?, Buffer::new(others, poison)?],
         })
     }
 }
@@ -49,11 +49,8 @@ impl Kernel {
     pub fn new(function: &Function) -> Result<Self> {
         let fusion = Fusion::new(function)?;
         let anchor = function.anchor().map(|anchor| match function[anchor].op {
-            Op::Attention { scale, window, .. } => {
-                let window = window.map_or(usize::MAX, |window| window.get() as usize);
-                Attend::new(&fusion, anchor, scale.get(), window).map(Anchor::Attention)
-            }
-            _ => Matmul::new(&fusion, anchor).map(Anchor::Linear),
+            Op::Linear => Matmul::new(&fusion, anchor).map(Anchor::Linear),
+            _ => InStages::new(&fusion, anchor).map(Anchor::Other),
         });
         let is_per_output = |&result: &Value| function[result].ty.rows == Rows::Outputs;
         let rows = if function.results.iter().any(is_per_output) { Rows::Outputs } else { Rows::Tokens };
@@ -65,11 +62,11 @@ impl Kernel {
         if rows == 0 {
             return;
         }
-        let nothing_staged = Layout::default().slab(0..rows, &workspace.attention[0]);
+        let nothing_staged = Layout::default().slab(0..rows, &workspace.others[0]);
         self.unanchored.run_rows(frame, &nothing_staged, None, threads);
         match &self.anchor {
             Some(Anchor::Linear(matmul)) => matmul.run(frame, rows, &mut workspace.matmul, threads),
-            Some(Anchor::Attention(attend)) => attend.run(frame, rows, &mut workspace.attention, threads),
+            Some(Anchor::Other(anchor)) => anchor.run(frame, rows, &mut workspace.others, threads),
             None => {}
         }
     }

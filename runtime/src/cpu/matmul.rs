@@ -8,13 +8,14 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use ingot_cpu_kernels::linear::{Packing, TILE_ROWS};
+use ingot_cpu_kernels::linear::TILE_ROWS;
 use ingot_cpu_kernels::{Buffer, Scratch, Strided, Threads};
 use ingot_ir::Value;
 
-use super::frame::{Argument, Frame};
+use super::factor::Factor;
+use super::frame::Frame;
 use super::gcd;
-use super::memory::packing;
+
 use super::program::{Fusion, Program, Tile};
 use super::staging::{Layout, Slab, Slot};
 
@@ -32,18 +33,17 @@ pub struct Matmul {
     epilogues: Vec<Program>,
     staged: Layout,
     input: Slot,
-    weight: Argument,
-    packing: Packing,
+    weight: Factor,
 }
 
 impl Matmul {
     pub fn new(fusion: &Fusion, linear: Value) -> Result<Self> {
         let operands = &fusion.function[linear].operands;
-        let weight = Argument::of(fusion.function, operands[1])?;
-        let (packing, mut staged) = (packing(weight.ty), Layout::default());
+        let weight = Factor::new(fusion.function, operands[1])?;
+        let (packing, mut staged) = (weight.packing, Layout::default());
         let input = staged.slot(operands[0], packing.input_type(), packing.input_cols());
         let epilogues = fusion.epilogues(&mut staged)?;
-        Ok(Self { prologue: fusion.staging(&staged)?, epilogues, staged, input, weight, packing })
+        Ok(Self { prologue: fusion.staging(&staged)?, epilogues, staged, input, weight })
     }
 
     /// The size of each thread's buffer.
@@ -57,7 +57,7 @@ impl Matmul {
         let band_rows = rows.div_ceil(rows.div_ceil(BAND_ROWS)).next_multiple_of(TILE_ROWS).min(rows);
         let bands = rows.div_ceil(band_rows);
         let useful_threads =
-            (rows * cols * self.weight.ty.cols).div_ceil(THREAD_WORK).clamp(1, threads.count());
+            (rows * cols * self.weight.depth()).div_ceil(THREAD_WORK).clamp(1, threads.count());
         let stretches =
             (band_rows * cols).div_ceil(TASK_SUMS).next_multiple_of(useful_threads.div_ceil(bands));
 
@@ -101,7 +101,7 @@ impl Matmul {
 
     /// The edge between parts that is nearest to one of an epilogue's columns, and wastes no work.
     fn nearest_part(&self, epilogue: &Program, col: usize) -> usize {
-        let (cols, parts, grain) = (epilogue.tapped_cols(), epilogue.parts, self.packing.grain());
+        let (cols, parts, grain) = (epilogue.tapped_cols(), epilogue.parts, self.weight.packing.grain());
         if col >= cols {
             return parts;
         }
@@ -120,15 +120,13 @@ impl Matmul {
         tile: &Tile,
         scratch: &mut Scratch,
     ) {
-        let (matrix, input) = (&frame.weight(self.weight).matrix, slab.matrix(self.input));
+        let input = slab.matrix(self.input);
         let columns = || epilogue.taps.iter().map(|&tap| epilogue.columns(tap, &tile.parts));
-        let len = |cols: Range<usize>| tile.rows.len() * self.packing.whole_panels(cols).len();
+        let len = |cols: Range<usize>| tile.rows.len() * self.weight.packing.whole_panels(cols).len();
         let mut unused = scratch.sums.take(columns().map(len).sum());
         let multiply = |cols: Range<usize>| {
             let sums = unused.split_off_mut(..len(cols.clone())).unwrap_or_default();
-            let panels = self.packing.whole_panels(cols.clone());
-            matrix.multiply(input, panels.clone(), sums);
-            Strided { floats: sums, stride: panels.len() }.skip(0, cols.start - panels.start)
+            self.weight.multiply(frame, input, cols, sums)
         };
         let taps: Vec<Strided> = columns().map(multiply).collect();
         // SAFETY: the caller's promise.

@@ -67,7 +67,9 @@ fn cache_roles(plan: &Plan) -> Result<Vec<Role>> {
     let mut roles = vec![None; plan.caches.len()];
     for call in plan.schedules.iter().flat_map(|schedule| &schedule.calls) {
         let kernel = &plan.kernels[call.kernel];
-        let Some(attention) = kernel.anchor().filter(|&anchor| kernel[anchor].op != Op::Linear) else {
+        let Some(attention) =
+            kernel.anchor().filter(|&anchor| matches!(kernel[anchor].op, Op::Attention { .. }))
+        else {
             continue;
         };
         for (&operand, role) in kernel[attention].operands[1..].iter().zip([Role::Keys, Role::Values]) {

@@ -1,14 +1,16 @@
 //! Runs any target's plan on the CPU, with that plan's own fusions and arena.
 
-mod attend;
 mod batch;
 mod check;
+mod experts;
+mod factor;
 mod frame;
 mod kernel;
 mod matmul;
 mod memory;
 mod program;
 mod sample;
+mod stages;
 mod staging;
 
 use std::collections::VecDeque;

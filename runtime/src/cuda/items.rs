@@ -43,8 +43,12 @@ impl Items {
         }
 
         let mut items = Self::default();
-        let first_places = items.add_decodes(chunks, &shared, work);
-        chunks.iter().filter(|chunk| chunk.rows.len() > 1).for_each(|chunk| items.add_prefill(chunk, work));
+        let first_places =
+            if work.has_decodes { items.add_decodes(chunks, &shared, work) } else { Vec::new() };
+        chunks
+            .iter()
+            .filter(|chunk| chunk.rows.len() > 1 || !work.has_decodes)
+            .for_each(|chunk| items.add_prefill(chunk, work));
         for prefix in prefixes {
             for members in prefix.members.chunks(work.prefill_tokens) {
                 items.prefills.extend(parts_of(prefix).enumerate().map(|(part, keys)| PrefillItem {
@@ -132,6 +136,7 @@ mod tests {
 
     const SEQUENCES: usize = 40;
     const WORK: AttentionWork = AttentionWork {
+        has_decodes: true,
         decode_items: 33,
         unsplit_tokens: 512,
         decode_granule: 128,

@@ -43,7 +43,11 @@ impl Layout {
             end = start + bytes;
             start
         };
-        let prefill_items = if phase == Phase::Mixed { work.most_prefill_items(tokens, outputs) } else { 0 };
+        let prefill_items = if phase == Phase::Mixed || !work.has_decodes {
+            work.most_prefill_items(tokens, outputs)
+        } else {
+            0
+        };
         Self {
             bucket,
             work,

@@ -1,14 +1,16 @@
 use std::io;
 use std::num::NonZero;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ingot::codegen::HEAD_SIZES;
-use ingot::ir::Bucket;
+use ingot::ir::{Bucket, DType};
 use ingot::runtime::cuda::Gpu;
+use itertools::iproduct;
 use serde::Deserialize;
 
-use super::chain::Chain;
+use super::chain::{Chain, Timing};
 use super::{Table, parse_sizes, percent};
 
 const DEFAULT_SHAPES: [&str; 15] = [
@@ -29,9 +31,15 @@ const DEFAULT_SHAPES: [&str; 15] = [
     "256x1x1024",
 ];
 
+const RAGGED_HEADS: [usize; 3] = [64, 8, 128];
+const RAGGED_BATCHES: [usize; 10] = [1, 4, 8, 16, 32, 64, 128, 256, 1024, 2048];
+const RAGGED_LENGTHS: [usize; 8] = [1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072];
+/// A chain of a larger step would not fit in 80 GB.
+const MOST_RAGGED_TOKENS: usize = 1 << 19;
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// Batch by queries by keys. A sequence has one query, or as many as it has keys
+    /// Batch by queries by keys. The keys before the queries are already cached
     #[arg(value_name = "BxQxK", value_parser = parse_sizes::<3>, default_values = DEFAULT_SHAPES)]
     sizes: Vec<[usize; 3]>,
     /// Query heads by cached heads by head size
@@ -40,12 +48,21 @@ pub struct Args {
     /// Replay an aiconfigurator attention table, and write it again with Ingot's latencies
     #[arg(long, value_name = "FILE.csv", conflicts_with_all = ["sizes", "heads"])]
     shapes: Option<PathBuf>,
+    /// Sweep batches of prompts with random lengths, after cached prefixes of random lengths
+    #[arg(long, conflicts_with_all = ["sizes", "heads", "shapes"])]
+    ragged: bool,
+    /// Keep the cache in FP8
+    #[arg(long, conflicts_with = "shapes")]
+    fp8_cache: bool,
 }
 
 struct Shape {
-    sizes: [usize; 3],
+    /// The positions that each sequence brings.
+    sequences: Vec<Range<usize>>,
     heads: [usize; 3],
     window: Option<NonZero<u32>>,
+    dtype: DType,
+    fp8_cache: bool,
 }
 
 /// The columns of an aiconfigurator table that say what to run.
@@ -65,16 +82,41 @@ struct Row {
 }
 
 impl Shape {
+    fn uniform([batch, queries, keys]: [usize; 3], heads: [usize; 3], fp8_cache: bool) -> Result<Self> {
+        ensure!(queries <= keys, "a sequence cannot have more queries than its {keys} keys");
+        Ok(Self {
+            sequences: vec![keys - queries..keys; batch],
+            heads,
+            window: None,
+            dtype: DType::BF16,
+            fp8_cache,
+        })
+    }
+
+    /// Each sequence has up to `longest` tokens after up to as many cached ones, and the last has just that.
+    fn ragged(batch: usize, longest: usize, fp8_cache: bool) -> Self {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let random = (1..batch).map(|_| (rng.usize(..=longest), rng.usize(1..=longest)));
+        let sequences =
+            random.chain([(longest, longest)]).map(|(cached, new)| cached..cached + new).collect();
+        Self { sequences, heads: RAGGED_HEADS, window: None, dtype: DType::BF16, fp8_cache }
+    }
+
+    fn tokens(&self) -> usize {
+        self.sequences.iter().map(Range::len).sum()
+    }
+
     fn chain(&self, gpu: &Gpu) -> Result<Chain> {
-        let Self { sizes: [batch, queries, keys], heads: [heads, kv_heads, head], window } = *self;
-        ensure!(
-            queries == 1 || queries == keys,
-            "a sequence must have one query, or as many as its {keys} keys"
-        );
-        let bucket = if queries == 1 { Bucket::decode(batch) } else { Bucket::mixed(batch * queries, batch) };
+        let Self { heads: [heads, kv_heads, head], window, dtype, .. } = *self;
+        let (batch, tokens) = (self.sequences.len(), self.tokens());
+        let bucket = if tokens == batch { Bucket::decode(batch) } else { Bucket::mixed(tokens, batch) };
         let (width, kv_width) = (heads * head, kv_heads * head);
-        Chain::new(gpu, bucket, keys, [width, (4 * batch * keys).saturating_mul(kv_width)], |_, _, q| {
-            let (k, v) = (q.slice(0, kv_width), q.slice(width.saturating_sub(kv_width), kv_width));
+        let cached = if self.fp8_cache { DType::E4M3 } else { dtype };
+        let keys: usize = self.sequences.iter().map(|positions| positions.end).sum();
+        let bytes = (2 * keys * cached.bytes()).saturating_mul(kv_width);
+        Chain::new(gpu, dtype, bucket, self.sequences.clone(), [width, bytes], |_, _, q| {
+            let [k, v] =
+                [0, width.saturating_sub(kv_width)].map(|start| q.slice(start, kv_width).cast(cached));
             q.attend_within(window, k, v, head, (head as f32).powf(-0.5))
         })
     }
@@ -85,7 +127,10 @@ pub fn run(args: &Args, table: Table) -> Result<()> {
         return replay(path).with_context(|| format!("cannot replay {}", path.display()));
     }
     let gpu = Gpu::open()?;
-    let chain = |&sizes: &[usize; 3]| Shape { sizes, heads: args.heads, window: None }.chain(&gpu);
+    if args.ragged {
+        return sweep_ragged(&gpu, args.fp8_cache, table);
+    }
+    let chain = |&sizes: &[usize; 3]| Shape::uniform(sizes, args.heads, args.fp8_cache)?.chain(&gpu);
     let chains: Vec<Chain> = args.sizes.iter().map(chain).collect::<Result<_>>()?;
     table.row(&[&"batch", &"queries", &"keys", &"us", &"percent", &"with_write"])?;
     for ([batch, queries, keys], timing) in args.sizes.iter().zip(Chain::time_all(&gpu, &chains)?) {
@@ -102,19 +147,42 @@ pub fn run(args: &Args, table: Table) -> Result<()> {
     Ok(())
 }
 
+fn sweep_ragged(gpu: &Gpu, fp8_cache: bool, table: Table) -> Result<()> {
+    let shapes = iproduct!(RAGGED_LENGTHS, RAGGED_BATCHES)
+        .map(|(longest, batch)| (longest, Shape::ragged(batch, longest, fp8_cache)));
+    let shapes: Vec<_> = shapes.filter(|(_, shape)| shape.tokens() <= MOST_RAGGED_TOKENS).collect();
+    let chains: Vec<Chain> = shapes.iter().map(|(_, shape)| shape.chain(gpu)).collect::<Result<_>>()?;
+    table.row(&[&"batch", &"longest", &"tokens", &"ms", &"tflops"])?;
+    for ((longest, shape), timing) in shapes.iter().zip(Chain::time_all(gpu, &chains)?) {
+        let batch = shape.sequences.len();
+        match timing {
+            Ok(Timing { anchor_ns: ns, flops, .. }) => {
+                let (ms, rate) = (format!("{:.3}", ns / 1e6), format!("{:.0}", flops as f64 / ns / 1e3));
+                table.row(&[&batch, longest, &shape.tokens(), &ms, &rate])?;
+            }
+            Err(error) => tracing::warn!("skipped {batch} sequences of up to {longest} tokens: {error:#}"),
+        }
+    }
+    Ok(())
+}
+
 fn replay(path: &Path) -> Result<()> {
     let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_path(path)?;
     let (columns, mut runnable, mut skipped) = (reader.headers()?.clone(), Vec::new(), 0);
     for record in reader.records() {
         let record = record?;
         let row: Row = record.deserialize(Some(&columns))?;
-        if row.attn_dtype != "bfloat16"
-            || row.kv_cache_dtype != "bfloat16"
-            || !HEAD_SIZES.contains(&row.head_dim)
-        {
-            skipped += 1;
-            continue;
-        }
+        let fp8_cache = row.kv_cache_dtype == "fp8";
+        let is_supported =
+            (fp8_cache || row.kv_cache_dtype == row.attn_dtype) && HEAD_SIZES.contains(&row.head_dim);
+        let dtype = match row.attn_dtype.as_str() {
+            "bfloat16" if is_supported => DType::BF16,
+            "float16" if is_supported => DType::F16,
+            _ => {
+                skipped += 1;
+                continue;
+            }
+        };
         let (queries, keys) = if row.op_name == "generation_attention" {
             (1, row.step.saturating_add(1))
         } else {
@@ -124,10 +192,8 @@ fn replay(path: &Path) -> Result<()> {
             |[a, b, c]: [usize; 3]| parse_sizes(&format!("{a}x{b}x{c}")).map_err(anyhow::Error::msg);
         let (sizes, heads) =
             ([row.batch_size, queries, keys], [row.num_heads, row.num_key_value_heads, row.head_dim]);
-        runnable.push((
-            Shape { sizes: checked(sizes)?, heads: checked(heads)?, window: NonZero::new(row.window_size) },
-            record,
-        ));
+        let shape = Shape::uniform(checked(sizes)?, checked(heads)?, fp8_cache)?;
+        runnable.push((Shape { window: NonZero::new(row.window_size), dtype, ..shape }, record));
     }
     tracing::info!("{} rows to run; {skipped} have a type or a head size that Ingot lacks", runnable.len());
 

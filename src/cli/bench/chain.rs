@@ -1,15 +1,16 @@
 //! Times a kernel as a model runs it: compiled by the usual passes, and chained to others like it.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ingot::codegen::{BEST, Builder, Nvrtc, generate};
 use ingot::ir::launch::DeviceCode;
 use ingot::ir::plan::PAGE_TOKENS;
-use ingot::ir::{Bucket, DType, Phase, Plan, Tensor, Tracer};
+use ingot::ir::{Bucket, DType, Plan, Tensor, Tracer};
 use ingot::models::Weights;
 use ingot::passes::{self, Options};
-use ingot::runtime::bench;
+use ingot::runtime::bench::{self, Work};
 use ingot::runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use ingot::runtime::inspect::Inspect;
 use ingot::runtime::step::{Executor, PoolOptions};
@@ -24,7 +25,8 @@ const SLOW: Duration = Duration::from_millis(20);
 
 pub struct Chain {
     plan: Plan,
-    context: usize,
+    /// The positions that each sequence brings.
+    sequences: Vec<Range<usize>>,
 }
 
 /// What one link adds to the chain, in nanoseconds.
@@ -33,28 +35,27 @@ pub struct Timing {
     /// Without the link's loop kernels.
     pub anchor_ns: f64,
     pub limit_ns: f64,
+    pub flops: usize,
 }
 
 impl Chain {
     /// Traces a model of links that each read `bytes`. `link` takes its index and the previous link's result.
     pub fn new(
         gpu: &Gpu,
+        dtype: DType,
         bucket: Bucket,
-        context: usize,
+        sequences: Vec<Range<usize>>,
         [width, bytes]: [usize; 2],
         link: impl for<'t> Fn(&'t Tracer, usize, Tensor<'t>) -> Tensor<'t>,
     ) -> Result<Self> {
-        let model = Tracer::new(DType::BF16);
+        let model = Tracer::new(dtype);
         let links = ROTATED_BYTES.div_ceil(bytes).clamp(*LINKS.start(), *LINKS.end());
         // Reading the first value twice gives it a kernel, which then makes every link's other inputs too.
         let first = random_rows(&model, "first", width);
         let last = (0..links).fold(first, |x, index| link(&model, index, x)) + first;
         let module = model.finish(last.output_rows().logits(model.weight("head", VOCABULARY, width)))?;
-        let plan = passes::compile(
-            &module,
-            &Options { target: gpu.target()?, buckets: vec![bucket], rewrite: true },
-        )?;
-        Ok(Self { plan, context })
+        let plan = passes::compile(&module, &Options::new(gpu.target()?, vec![bucket]))?;
+        Ok(Self { plan, sequences })
     }
 
     /// Compiles all the chains together, and then times each as it is asked for.
@@ -72,18 +73,18 @@ impl Chain {
 
     fn time(&self, gpu: &Gpu, code: &DeviceCode) -> Result<Timing> {
         let (plan, schedule) = (&self.plan, &self.plan.schedules[0]);
-        let Bucket { phase, tokens, outputs } = schedule.bucket;
-        let sequences = if phase == Phase::Decode { outputs } else { tokens.div_ceil(self.context) };
-        let bytes = sequences * self.context.div_ceil(PAGE_TOKENS) * plan.page_bytes().max(1);
+        let lengths = self.sequences.iter().map(|positions| positions.end);
+        let bytes = lengths.clone().map(|length| length.div_ceil(PAGE_TOKENS)).sum::<usize>()
+            * plan.page_bytes().max(1);
         let pool = PoolOptions {
-            context: self.context,
+            context: lengths.max().unwrap_or(1),
             bytes: Some(bytes),
             gpu_memory_utilization: 1.0,
             poison: false,
         };
         let mut executor =
             CudaExecutor::new(gpu.clone(), plan, code, &Weights::dummy(), pool, LaunchOptions::default())?;
-        let step = bench::step(executor.capacity(), phase, tokens, self.context)?;
+        let step = bench::step_of(executor.capacity(), 0, self.sequences.iter().cloned())?;
 
         // The first and last links have other neighbours, and the head is no link.
         let anchored = |index: &usize| plan.kernels[schedule.calls[*index].kernel].anchor().is_some();
@@ -104,7 +105,9 @@ impl Chain {
         runs.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (ns, anchor_ns) = runs[runs.len() / 2];
         let kernel = &plan.kernels[schedule.calls[anchors[1]].kernel];
-        Ok(Timing { ns, anchor_ns, limit_ns: bench::kernel_limit_ns(kernel, &step, &gpu.target()?) })
+        let (limit_ns, flops) =
+            (bench::kernel_limit_ns(kernel, &step, &gpu.target()?), Work::of(kernel, &step).flops);
+        Ok(Timing { ns, anchor_ns, limit_ns, flops })
     }
 }
 

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use ingot::ir::Bucket;
+use ingot::ir::{Bucket, DType, Tensor, Tracer};
 use ingot::runtime::cuda::Gpu;
 
 use super::chain::{Chain, random_rows};
@@ -13,6 +13,46 @@ pub struct Args {
     /// Rows of input
     #[arg(long, value_name = "M", value_parser = parse_sizes::<1>, value_delimiter = ',', default_value = "1,32,128,256,1024,8192")]
     rows: Vec<[usize; 1]>,
+    /// How the weights are stored
+    #[arg(long, value_enum, default_value = "bf16")]
+    weights: Storage,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy)]
+enum Storage {
+    Bf16,
+    /// With one scale, and a static one for the inputs
+    Fp8,
+    /// With a scale for each group of 128
+    Int4,
+}
+
+impl Storage {
+    const GROUP: usize = 128;
+
+    fn dtype(self) -> DType {
+        match self {
+            Self::Bf16 => DType::BF16,
+            Self::Fp8 => DType::E4M3,
+            Self::Int4 => DType::U4,
+        }
+    }
+
+    fn project<'t>(self, model: &'t Tracer, name: &str, x: Tensor<'t>, width: usize) -> Tensor<'t> {
+        let (depth, scale) =
+            (x.ty().cols, |kind| model.weight_in(DType::F32, &format!("{name}.{kind}"), 1, 1));
+        let weight = model.weight_in(self.dtype(), name, width, depth);
+        match self {
+            Self::Bf16 => x.linear(weight),
+            Self::Fp8 => {
+                x.through_fp8(scale("input")).linear(weight).in_f32(|product| product * scale("weight"))
+            }
+            Self::Int4 => {
+                let scales = model.weight(&format!("{name}.scales"), width, depth.div_ceil(Self::GROUP));
+                x.linear(weight.dequantise(Self::GROUP, scales, None))
+            }
+        }
+    }
 }
 
 pub fn run(args: &Args, table: Table) -> Result<()> {
@@ -20,10 +60,23 @@ pub fn run(args: &Args, table: Table) -> Result<()> {
     let shapes: Vec<_> =
         args.shapes.iter().flat_map(|&[n, k]| args.rows.iter().map(move |&[m]| (m, n, k))).collect();
     let chain = |&(m, n, k): &(usize, usize, usize)| {
-        Chain::new(&gpu, Bucket::mixed(m, 1), m, [n, 2 * n * k], |model, index, residual| {
-            residual
-                + random_rows(model, &format!("x{index}"), k).linear(model.weight(&format!("w{index}"), n, k))
-        })
+        let (bytes, prompt) = ((n * k * args.weights.dtype().bits()).div_ceil(8), 0..m);
+        Chain::new(
+            &gpu,
+            DType::BF16,
+            Bucket::mixed(m, 1),
+            vec![prompt],
+            [n, bytes],
+            |model, index, residual| {
+                residual
+                    + args.weights.project(
+                        model,
+                        &format!("w{index}"),
+                        random_rows(model, &format!("x{index}"), k),
+                        n,
+                    )
+            },
+        )
     };
     let chains: Vec<Chain> = shapes.iter().map(chain).collect::<Result<_>>()?;
     table.row(&[&"m", &"n", &"k", &"us", &"percent"])?;

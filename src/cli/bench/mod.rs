@@ -22,9 +22,9 @@ pub struct Args {
 enum Subject {
     /// Time a full step of every bucket of a model
     Steps(Box<steps::Args>),
-    /// Time bf16 matmuls, each with a residual epilogue, in a chain on the GPU
+    /// Time matmuls, each with a residual epilogue, in a chain on the GPU
     Gemm(gemm::Args),
-    /// Time bf16 paged attention, with its KV write, in a chain on the GPU
+    /// Time paged attention, with its KV write, in a chain on the GPU
     Attention(attention::Args),
 }
 

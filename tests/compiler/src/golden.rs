@@ -45,7 +45,9 @@ fn run(input: &str, name: &str) -> String {
     let after: Module = output.parse().unwrap();
 
     // Rewriting moves roundings, each worth up to 2⁻⁹ in bf16. No other pass changes a bit.
-    let tolerance = if passes.contains(&Pass::Rewrite) { 4.0 / 512.0 } else { 0.0 };
+    let usual = if passes.contains(&Pass::Rewrite) { 4.0 / 512.0 } else { 0.0 };
+    let stated = input.lines().find_map(|line| line.strip_prefix("; tolerance: "));
+    let tolerance = stated.map_or(usual, |tolerance| tolerance.parse().unwrap());
     let is_decode = bucket.is_some_and(|bucket| bucket.phase == Phase::Decode);
     let tokens = (0..4)
         .map(|position| Token {

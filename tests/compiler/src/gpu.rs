@@ -8,13 +8,13 @@ use ingot_ir::interpret::Matrix;
 use ingot_ir::launch::DeviceCode;
 use ingot_ir::{Bucket, DType, Module, Plan, Target, Tracer, Type};
 use ingot_models::Weights;
-use ingot_passes::{Options, compile};
+use ingot_passes::Pass;
 use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use rayon::prelude::*;
 
 use crate::kernels::NVRTC;
 use crate::models::{Decoder, VOCABULARY};
-use crate::plans::{plan, varied_target};
+use crate::plans::{plan, plan_without, varied_target};
 use crate::random;
 use crate::steps::{Reference, Script, pool, weight, weights};
 
@@ -40,8 +40,9 @@ fn cpu_reference(
     dtype: DType,
     weights: fn() -> Weights,
 ) -> Reference {
-    let options = Options { target: Target::CPU, buckets: vec![Bucket::mixed(8192, 1024)], rewrite: false };
-    let logits = |dtype| script.run_on_cpu(compile(&trace(dtype), &options).unwrap(), weights());
+    let plan =
+        |dtype| plan_without(&trace(dtype), Target::CPU, vec![Bucket::mixed(8192, 1024)], &[Pass::Rewrite]);
+    let logits = |dtype| script.run_on_cpu(plan(dtype), weights());
     Reference { exact: logits(DType::F32), rounded: logits(dtype) }
 }
 
@@ -49,7 +50,7 @@ fn cpu_reference(
 #[ignore = "needs a GPU"]
 fn random_models_in_random_tilings_agree_with_the_interpreter() {
     let script = Script::short();
-    (0..12).into_par_iter().for_each(|seed| {
+    (0..12).into_par_iter().chain(random::QUANTISED..random::QUANTISED + 12).for_each(|seed| {
         let dtype = if seed % 4 == 3 { DType::F16 } else { DType::BF16 };
         let target = varied_target(targets()[usize::from(seed % 5 == 4)], seed);
         let plan = plan(&random::model(seed, dtype), target, Script::short_buckets());
@@ -94,13 +95,20 @@ fn decoders_are_right_and_give_the_same_bits_however_they_are_launched() {
 const PLANTED: usize = 4;
 
 /// Attention alone, over rows that each token looks up.
-fn lookup_attention(dtype: DType, head: usize, heads: usize, kv_heads: usize, window: u32) -> Module {
+fn lookup_attention(
+    dtype: DType,
+    cached: DType,
+    head: usize,
+    heads: usize,
+    kv_heads: usize,
+    window: u32,
+) -> Module {
     let model = Tracer::new(dtype);
     let look_up = |name, heads: usize| model.weight(name, VOCABULARY, heads * head).gather(model.token_ids());
     let attended = look_up("q", heads).attend_within(
         NonZero::new(window),
-        look_up("k", kv_heads),
-        look_up("v", kv_heads),
+        look_up("k", kv_heads).cast(cached),
+        look_up("v", kv_heads).cast(cached),
         head,
         1.0 / head as f32,
     );
@@ -143,10 +151,20 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
         },
     };
     let planted = || Weights::from_fn(planted_weight);
-    for (head, heads, kv_heads, window) in
-        [(64, 12, 4, 0), (128, 8, 2, 0), (128, 12, 1, 1300), (64, 2, 2, 100)]
-    {
-        let trace = |dtype| lookup_attention(dtype, head, heads, kv_heads, window);
+    let plain = [
+        (64, 12, 4, 0),
+        (128, 8, 2, 0),
+        (128, 12, 1, 1300),
+        (64, 2, 2, 100),
+        (80, 2, 2, 0),
+        (96, 3, 1, 700),
+        (256, 4, 1, 0),
+    ];
+    let in_fp8 = [(64, 3, 1, 0), (128, 8, 2, 0), (256, 2, 1, 500)];
+    let cases =
+        plain.map(|case| (case, None)).into_iter().chain(in_fp8.map(|case| (case, Some(DType::E4M3))));
+    for ((head, heads, kv_heads, window), cached) in cases {
+        let trace = |dtype| lookup_attention(dtype, cached.unwrap_or(dtype), head, heads, kv_heads, window);
         let reference = cpu_reference(&script, trace, DType::BF16, planted);
         for target in targets() {
             let plan = plan(
@@ -158,7 +176,7 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
                 executor(&plan, &device_code(&plan, &target, BEST), &planted(), LaunchOptions::default());
             reference.check(
                 &script.run(&mut executor),
-                &format!("{heads} heads of {head} over {kv_heads} on {target}"),
+                &format!("{heads} heads of {head} over {kv_heads} in {cached:?} on {target}"),
             );
         }
     }

@@ -3,9 +3,11 @@
 use std::sync::LazyLock;
 
 use ingot_codegen::{BEST, Builder, Nvrtc, generate};
-use ingot_ir::{Bucket, DType, Target};
+use ingot_ir::{Bucket, DType, Plan, Target};
+use ingot_models::{CONFIG_FILE, Config};
 use ingot_passes::default_buckets;
 use itertools::Itertools;
+use serde_json::json;
 
 use crate::models::{Decoder, Style};
 use crate::plans::{hopper, plan, varied_target};
@@ -28,23 +30,53 @@ fn every_target_compiles_within_its_shared_memory_and_without_spills() {
     {
         let dtype = if target.sm == Some(86) { DType::F16 } else { DType::BF16 };
         let buckets = vec![Bucket::decode(1), Bucket::mixed(2048, 64)];
-        let generated =
-            generate(&plan(&Decoder::large(style, 1).trace(dtype), target, buckets), &target, BEST).unwrap();
-        let (sources, mut builder) = (generated.sources.clone(), Builder::new(&NVRTC, target.sm.unwrap()));
-        let code = builder.build(vec![generated]).unwrap().remove(0);
-        for launch in code
-            .schedules
-            .iter()
-            .flat_map(|schedule| schedule.kernels.values().flatten().chain(&schedule.sampling))
-        {
-            let log = builder.report(&sources[launch.cubin]).unwrap();
-            assert!(reported(log, "registers") > 0, "{log}");
-            assert!(
-                launch.shared_bytes + reported(log, "bytes smem") <= target.shared_bytes,
-                "{target}: {launch:?}\n{log}"
-            );
-            assert!(reported(log, "bytes spill") == 0 && !log.contains("serialized"), "{target}: {log}");
-        }
+        assert_compiles_cleanly(&plan(&Decoder::large(style, 1).trace(dtype), target, buckets), target);
+    }
+}
+
+/// A layer of each at its published widths, on a card of each kind of main loop.
+#[test]
+fn so_do_quantised_models_mixtures_and_other_head_sizes() {
+    let fp8 = json!({"quant_method": "fp8", "activation_scheme": "static"});
+    let blocks = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    for (target, fp8_cache, config) in [
+        ("sm_90", true, json!({"model_type": "mistral", "quantization_config": fp8})),
+        ("sm_89", false, json!({"model_type": "phi3", "quantization_config": fp8})),
+        ("sm_80", true, json!({"model_type": "gemma3_text", "quantization_config": {"quant_method": "awq"}})),
+        ("sm_86", false, json!({"model_type": "gemma3_text"})),
+        (
+            "sm_90",
+            false,
+            json!({"model_type": "gemma3_text", "quantization_config": {"quant_method": "gptq"}}),
+        ),
+        ("sm_90", false, json!({"model_type": "qwen3_moe", "head_dim": 80})),
+        ("sm_90", false, json!({"model_type": "mixtral", "quantization_config": blocks})),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(CONFIG_FILE), config.to_string()).unwrap();
+        let mut config = Config { num_hidden_layers: 1, ..Config::read(&folder).unwrap() };
+        config.quantisation.fp8_cache = fp8_cache;
+        let (target, buckets) = (target.parse().unwrap(), vec![Bucket::decode(4), Bucket::mixed(2048, 64)]);
+        assert_compiles_cleanly(&plan(&config.trace(DType::BF16).unwrap(), target, buckets), target);
+    }
+}
+
+fn assert_compiles_cleanly(plan: &Plan, target: Target) {
+    let generated = generate(plan, &target, BEST).unwrap();
+    let (sources, mut builder) = (generated.sources.clone(), Builder::new(&NVRTC, target.sm.unwrap()));
+    let code = builder.build(vec![generated]).unwrap().remove(0);
+    for launch in code
+        .schedules
+        .iter()
+        .flat_map(|schedule| schedule.kernels.values().flatten().chain(&schedule.sampling))
+    {
+        let log = builder.report(&sources[launch.cubin]).unwrap();
+        assert!(reported(log, "registers") > 0, "{log}");
+        assert!(
+            launch.shared_bytes + reported(log, "bytes smem") <= target.shared_bytes,
+            "{target}: {launch:?}\n{log}"
+        );
+        assert!(reported(log, "bytes spill") == 0 && !log.contains("serialized"), "{target}: {log}");
     }
 }
 
@@ -79,6 +111,9 @@ fn what_a_gpu_cannot_run_is_refused_by_name() {
     };
     let decoder = Decoder::small(Style::Gated);
     assert!(refusal(decoder, DType::F32).contains("float32"));
-    assert!(refusal(Decoder { head: 48, ..decoder }, DType::BF16).contains("head size of 64 or 128, not 48"));
+    assert!(
+        refusal(Decoder { head: 48, ..decoder }, DType::BF16)
+            .contains("head sizes [64, 80, 96, 128, 256], not 48")
+    );
     assert!(refusal(Decoder { inner: 100, ..decoder }, DType::BF16).contains("multiple of 8"));
 }

@@ -3,6 +3,7 @@
 
 mod golden;
 mod gpu;
+mod invariance;
 mod kernels;
 mod models;
 mod plans;

@@ -2,7 +2,7 @@
 
 use ingot_ir::plan::Place;
 use ingot_ir::{Bucket, DType, Module, Plan, Target};
-use ingot_passes::{Fired, Options, Rule, compile, compile_noting, default_buckets};
+use ingot_passes::{Fired, Options, Pass, Rule, compile_noting, compile_without, default_buckets};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
@@ -15,7 +15,11 @@ pub fn hopper() -> Target {
 }
 
 pub fn plan(module: &Module, target: Target, buckets: Vec<Bucket>) -> Plan {
-    compile(module, &Options { target, buckets, rewrite: true }).unwrap()
+    plan_without(module, target, buckets, &[])
+}
+
+pub fn plan_without(module: &Module, target: Target, buckets: Vec<Bucket>, off: &[Pass]) -> Plan {
+    compile_without(module, &Options::new(target, buckets), off, &|_, _| {}).unwrap()
 }
 
 /// Targets that differ enough to make different choices, even for a small model.
@@ -30,14 +34,14 @@ pub fn varied_target(target: Target, seed: u64) -> Target {
 #[test]
 fn random_models_agree_with_the_interpreter_and_fire_every_rule() {
     let (script, mut fired) = (Script::short(), Fired::new());
-    for seed in 0..48 {
+    for seed in (0..48).chain(random::QUANTISED..random::QUANTISED + 24) {
         let dtype = [DType::F32, DType::BF16, DType::F32, DType::F16][seed as usize % 4];
         let target = varied_target(if seed % 5 == 0 { Target::CPU } else { hopper() }, seed);
         let module = random::model(seed, dtype);
         let text = module.to_string();
         assert_eq!(text.parse::<Module>().unwrap().to_string(), text);
 
-        let options = Options { target, buckets: Script::short_buckets(), rewrite: true };
+        let options = Options::new(target, Script::short_buckets());
         let plan = compile_noting(&module, &options, &mut fired).unwrap();
         let reference = Reference::interpreted(&script, |dtype| random::model(seed, dtype), dtype);
         reference.check(&script.run_on_cpu(plan, weights()), &format!("seed {seed}"));
@@ -62,11 +66,10 @@ fn without_rewriting_results_stay_right_and_the_plan_costs_more() {
     for style in [Style::Gated, Style::HeadNorms] {
         let decoder = Decoder::small(style);
         let reference = Reference::interpreted(&script, |dtype| decoder.trace(dtype), DType::BF16);
-        let [with, without] = [true, false].map(|rewrite| {
-            let options = Options { target: hopper(), buckets: Script::short_buckets(), rewrite };
-            let plan = compile(&decoder.trace(DType::BF16), &options).unwrap();
+        let [with, without] = [&[][..], &[Pass::Rewrite]].map(|off| {
+            let plan = plan_without(&decoder.trace(DType::BF16), hopper(), Script::short_buckets(), off);
             reference
-                .check(&script.run_on_cpu(plan.clone(), weights()), &format!("{style:?}, rewrite {rewrite}"));
+                .check(&script.run_on_cpu(plan.clone(), weights()), &format!("{style:?}without {off:?}"));
             plan.schedules.iter().map(|schedule| schedule.estimated_ns).collect_vec()
         });
         assert!(

@@ -8,12 +8,21 @@ use ingot_ir::{Binary, DType, Module, Reduce, Tensor, Tracer, Unary};
 
 use crate::models::{VOCABULARY, rotation};
 
+/// From this seed on, some weights, activations and caches are quantised, and there are mixtures of experts.
+pub const QUANTISED: u64 = 100;
+
 /// The same seed gives the same model in every type.
 pub fn model(seed: u64, dtype: DType) -> Module {
     let mut rng = Rng::with_seed(seed);
     let hidden = rng.choice([72, 128, 192, 256]).unwrap();
     let tracer = Tracer::new(dtype);
-    let dice = Dice { model: &tracer, dtype, rng: RefCell::new(rng), weights: Cell::new(0) };
+    let dice = Dice {
+        model: &tracer,
+        dtype,
+        is_quantised: seed >= QUANTISED,
+        rng: RefCell::new(rng),
+        weights: Cell::new(0),
+    };
     let table = dice.weight(VOCABULARY, hidden);
     let mut x = table.gather(tracer.token_ids()) * (hidden as f32).sqrt();
     for _ in 0..dice.pick([1, 2]) {
@@ -30,6 +39,7 @@ pub fn model(seed: u64, dtype: DType) -> Module {
 struct Dice<'t> {
     model: &'t Tracer,
     dtype: DType,
+    is_quantised: bool,
     rng: RefCell<Rng>,
     weights: Cell<usize>,
 }
@@ -45,11 +55,66 @@ impl<'t> Dice<'t> {
     }
 
     fn weight(&self, rows: usize, cols: usize) -> Tensor<'t> {
-        self.model.weight(&format!("w{}", self.weights.replace(self.weights.get() + 1)), rows, cols)
+        self.weight_in(self.dtype, "w", rows, cols)
+    }
+
+    fn weight_in(&self, dtype: DType, kind: &str, rows: usize, cols: usize) -> Tensor<'t> {
+        self.model.weight_in(
+            dtype,
+            &format!("{kind}{}", self.weights.replace(self.weights.get() + 1)),
+            rows,
+            cols,
+        )
     }
 
     fn project(&self, x: Tensor<'t>, cols: usize) -> Tensor<'t> {
-        x.cast(self.dtype).linear(self.weight(cols, x.ty().cols))
+        let (x, depth) = (x.cast(self.dtype), x.ty().cols);
+        if !self.is_quantised || !depth.is_multiple_of(32) {
+            return x.linear(self.weight(cols, depth));
+        }
+        let fp8 = |x: Tensor<'t>| {
+            let product = if self.dtype == DType::F16 { DType::F32 } else { self.dtype };
+            let scales = self.weight_in(DType::F32, "w", 1, self.pick([1, cols]));
+            (x.linear_to(product, self.weight_in(DType::E4M3, "w", cols, depth)) * scales).cast(self.dtype)
+        };
+        // In f32 these models are the exact reference, so nothing else is quantised there.
+        let through_fp8 = |scale| if self.dtype == DType::F32 { x } else { x.through_fp8(scale) };
+        match self.pick([0, 1, 2, 3, 4, 5, 6]) {
+            0 => fp8(x),
+            1 => fp8(through_fp8(self.weight_in(DType::F32, "w", 1, 1) * 0.1)),
+            2 => fp8(through_fp8(x.fp8_scale())),
+            3 => self.mixture(x, cols),
+            4 => {
+                let order = Vec::from_iter((0..depth).map(|col| (col * 7 % depth) as f32));
+                x.permute(self.model.table(&order)).linear(self.grouped(cols, depth))
+            }
+            _ => x.linear(self.grouped(cols, depth)),
+        }
+    }
+
+    fn grouped(&self, rows: usize, cols: usize) -> Tensor<'t> {
+        let (group, dtype) = (self.pick([32, 128]), self.pick([DType::E4M3, DType::U4, DType::U4]));
+        let factor = |kind| self.weight_in(self.dtype, kind, rows, cols.div_ceil(group));
+        let scales = factor(if dtype == DType::U4 { "scales" } else { "w" });
+        let zeros = (dtype == DType::U4 && self.pick([true, false])).then(|| factor("zeros"));
+        self.weight_in(dtype, "w", rows, cols).dequantise(group, scales, zeros)
+    }
+
+    /// Tokens look their scores up, so that they choose the same experts in every type.
+    fn mixture(&self, x: Tensor<'t>, cols: usize) -> Tensor<'t> {
+        let (count, top) = self.pick([(2, 1), (3, 3), (6, 2), (40, 3)]);
+        let routes = self
+            .weight(VOCABULARY, count)
+            .gather(self.model.token_ids())
+            .route(top, self.pick([true, false]));
+        let (inner, is_plain) = (self.pick([32, 96]), self.pick([true, false]));
+        let project = |x: Tensor<'t>, rows: usize, cols| {
+            let weight =
+                if is_plain { self.weight(count * rows, cols) } else { self.grouped(count * rows, cols) };
+            x.cast(self.dtype).experts(weight, count, routes)
+        };
+        let [gate, up] = [(); 2].map(|()| project(x, inner, x.ty().cols));
+        project(self.row_ops(gate).silu() * up, cols, inner).mix(routes)
     }
 
     fn width(&self) -> usize {
@@ -75,7 +140,8 @@ impl<'t> Dice<'t> {
     }
 
     fn attention(&self, x: Tensor<'t>) -> Tensor<'t> {
-        let (head, kv_heads, group) = (self.pick([64, 128]), self.pick([1, 2]), self.pick([1, 3, 4, 10]));
+        let (head, kv_heads, group) =
+            (self.pick([64, 64, 80, 96, 128, 128, 256]), self.pick([1, 2]), self.pick([1, 3, 4, 10]));
         let [q, k, v] = [group * kv_heads, kv_heads, kv_heads].map(|heads| {
             let projected = self.project(x, heads * head);
             match self.pick([0, 1, 2, 3]) {
@@ -86,6 +152,8 @@ impl<'t> Dice<'t> {
             }
             .cast(self.dtype)
         });
+        let has_fp8_cache = self.is_quantised && self.pick([true, false]) && self.dtype != DType::F32;
+        let [k, v] = [k, v].map(|x| if has_fp8_cache { x.cast(DType::E4M3) } else { x });
         let window = NonZero::new(self.pick([0, 0, 3, 40]));
         let attended = q.attend_within(window, k, v, head, (head as f32).powf(-0.5));
         if self.pick([true, false]) { self.pointwise(attended) } else { attended }

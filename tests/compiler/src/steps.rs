@@ -54,7 +54,7 @@ impl Script {
     }
 
     /// Every chunk's last token is an output, and so is one in every 37 positions.
-    fn tokens(&self) -> Vec<Vec<interpret::Token>> {
+    pub fn tokens(&self) -> Vec<Vec<interpret::Token>> {
         let mut lengths: HashMap<usize, usize> =
             self.forks.iter().map(|(&fork, pages)| (fork, pages * PAGE_TOKENS)).collect();
         let mut chunk = |&(sequence, count): &(usize, usize)| {
@@ -129,8 +129,11 @@ pub fn pool(plan: &Plan) -> PoolOptions {
     }
 }
 
-/// The same values whatever type they are asked for in.
+/// The same values whatever plain type they are asked for in.
 pub fn weight(name: &str, ty: Type) -> Matrix {
+    if !ty.dtype.is_plain_float() {
+        return random_matrix(name, ty, 0);
+    }
     let mut matrix = random_matrix(name, Type { dtype: DType::BF16, ..ty }, 0);
     matrix.iter_mut().flatten().for_each(|x| *x = DType::F16.round(*x));
     matrix

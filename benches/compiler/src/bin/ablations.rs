@@ -37,7 +37,9 @@ fn main() -> Result<()> {
     println!("without,{}", buckets.join(","));
     let buckets: Vec<Bucket> = buckets.iter().map(|bucket| bucket.parse()).try_collect()?;
     for (name, target, rewrite, launch) in variants {
-        let plan = ingot_passes::compile(&module, &Options { target, buckets: buckets.clone(), rewrite })?;
+        let off = if rewrite { &[][..] } else { &[ingot_passes::Pass::Rewrite] };
+        let plan =
+            ingot_passes::compile_without(&module, &Options::new(target, buckets.clone()), off, &|_, _| {})?;
         let code = builder.build(vec![generate(&plan, &target, BEST)?])?.remove(0);
         let pool = PoolOptions { context: PROMPT, bytes: None, gpu_memory_utilization: 0.9, poison: false };
         let mut executor = CudaExecutor::new(gpu.clone(), &plan, &code, &Weights::dummy(), pool, launch)?;

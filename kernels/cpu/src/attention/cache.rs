@@ -9,7 +9,7 @@ use ingot_ir::DType;
 use ingot_ir::plan::{CacheLayout, PAGE_TOKENS};
 
 use crate::panel::Product;
-use crate::panel::encoding::{Bf16, F16, F32};
+use crate::panel::encoding::{Bf16, F16, F32, Fp8};
 use crate::{Buffer, InstructionSet, convert};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +80,7 @@ impl Cache {
             // SAFETY: these elements are this head's of this token, which the caller has to itself.
             unsafe {
                 match dtype.bytes() {
+                    1 => self.pages.scatter::<u8>(places, bytes),
                     2 => self.pages.scatter::<u16>(places, cast_slice(bytes)),
                     _ => self.pages.scatter::<u32>(places, cast_slice(bytes)),
                 }
@@ -129,7 +130,9 @@ impl Cache {
         match self.layout.dtype {
             DType::BF16 => product.run::<Bf16>(self.instructions),
             DType::F16 => product.run::<F16>(self.instructions),
+            DType::E4M3 => product.run::<Fp8>(self.instructions),
             DType::F32 | DType::I32 => product.run::<F32>(self.instructions),
+            DType::U4 => unreachable!("only weights have four bits"),
         }
     }
 

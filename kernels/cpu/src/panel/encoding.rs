@@ -1,6 +1,9 @@
 //! How a panel stores its elements, and how they are widened to vectors of f32.
 
-use bytemuck::Pod;
+use std::slice;
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use ingot_ir::DType;
 
 use crate::simd::Simd;
 
@@ -79,4 +82,47 @@ impl Encoding for Bf16Dots {
     fn mul_add<S: Simd>(simd: S, x: S::Vector, column: S::Vector, sum: S::Vector) -> S::Vector {
         simd.dot_pairs(x, column, sum)
     }
+}
+
+pub struct Fp8;
+
+impl Encoding for Fp8 {
+    type Block<S: Simd> = S::Bytes;
+
+    /// Moves each code's fields to those of an f16, and makes up for the other exponent bias.
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, block: &S::Bytes, _: usize) -> S::Vector {
+        let halves = map_lanes(block, |code: i8| (i16::from(code) << 7) as u16 & 0xbf80);
+        simd.mul_add(simd.widen_f16(&halves), simd.splat(256.0), simd.splat(-0.0))
+    }
+}
+
+/// Eight 4-bit codes share each lane. They are widened less [`Self::CENTRE`], which keeps sums small.
+pub struct Nibbles;
+
+impl Nibbles {
+    pub const CENTRE: i32 = 8;
+}
+
+impl Encoding for Nibbles {
+    const COLUMNS: usize = 8;
+    type Block<S: Simd> = S::Words;
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, block: &S::Words, column: usize) -> S::Vector {
+        let shift = 4 * DType::NIBBLES[column];
+        simd.load(&map_lanes(block, |word: i32| ((word >> shift & 15) - Self::CENTRE) as f32))
+    }
+}
+
+/// The compiler turns this loop into one instruction for each op of `convert`.
+#[inline(always)]
+fn map_lanes<A: Pod, B: Pod, From: Pod, To: Pod>(lanes: &From, convert: impl Fn(A) -> B) -> To {
+    let mut mapped: To = Zeroable::zeroed();
+    for (to, &from) in
+        cast_slice_mut(slice::from_mut(&mut mapped)).iter_mut().zip(cast_slice(slice::from_ref(lanes)))
+    {
+        *to = convert(from);
+    }
+    mapped
 }

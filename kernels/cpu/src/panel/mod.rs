@@ -9,6 +9,7 @@ mod tile;
 
 use std::array;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use self::encoding::Encoding;
 use self::tile::{Place, Tile};
@@ -27,8 +28,8 @@ pub const fn tile_panels(registers: usize) -> usize {
 pub struct Product<'a> {
     pub x: Strided<'a>,
     pub rows: usize,
-    /// How many blocks of each panel to use.
-    pub blocks: usize,
+    /// Which blocks of each panel to use. `x` starts with the first one's columns.
+    pub blocks: Range<usize>,
     pub panels: &'a [u8],
     pub panel_bytes: usize,
     /// What to prefetch while each panel is read: as many bytes, this far after it.
@@ -78,7 +79,7 @@ impl Product<'_> {
                     }
                 }
                 place.first_row += rows;
-                place.prefetch_start += prefetch_step * self.blocks as isize;
+                place.prefetch_start += prefetch_step * self.blocks.len() as isize;
             }
         }
     }
@@ -88,9 +89,9 @@ impl Product<'_> {
         let holds = |len: usize, stride: usize, width: usize| {
             stride.saturating_mul(self.rows - 1).saturating_add(width) <= len
         };
-        holds(self.x.floats.len(), self.x.stride, self.blocks * E::COLUMNS)
+        holds(self.x.floats.len(), self.x.stride, self.blocks.len() * E::COLUMNS)
             && holds(self.sums.len(), self.sums_stride, self.panels.len() / self.panel_bytes * S::LANES)
-            && self.blocks <= self.panel_bytes / size_of::<E::Block<S>>()
+            && self.blocks.end <= self.panel_bytes / size_of::<E::Block<S>>()
             && (self.panels.as_ptr().addr() | self.panel_bytes).is_multiple_of(align_of::<E::Block<S>>())
     }
 }

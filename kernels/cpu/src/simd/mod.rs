@@ -20,9 +20,10 @@ pub trait Simd: Copy {
 
     /// A register of floats.
     type Vector: Copy;
-    /// A vector in memory, and the same number of 16-bit values.
+    /// A vector in memory, and the same number of 16-bit values and of bytes.
     type Words: Pod;
     type Halves: Pod;
+    type Bytes: Pod;
 
     /// Runs the kernel, compiled with these instructions.
     fn run<K: Kernel>(self, kernel: K) -> K::Output;

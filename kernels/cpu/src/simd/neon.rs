@@ -22,6 +22,7 @@ impl Simd for Neon {
     type Vector = float32x4_t;
     type Words = [f32; 4];
     type Halves = [u16; 4];
+    type Bytes = [u8; 4];
 
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
         kernel.run(self)

@@ -21,6 +21,7 @@ impl Simd for Portable {
     type Vector = Vector;
     type Words = Vector;
     type Halves = [u16; Self::LANES];
+    type Bytes = [u8; Self::LANES];
 
     #[inline(never)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {

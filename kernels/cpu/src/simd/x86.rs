@@ -24,6 +24,7 @@ impl Simd for Avx2 {
     type Vector = __m256;
     type Words = [f32; 8];
     type Halves = [u16; 8];
+    type Bytes = [u8; 8];
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -73,6 +74,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
     type Words = [f32; 16];
     type Halves = [u16; 16];
+    type Bytes = [u8; 16];
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {

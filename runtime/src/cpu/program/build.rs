@@ -114,6 +114,9 @@ impl<'a> Builder<'a> {
             (Op::Gather, &[table, index]) => {
                 Compute::Gather(Argument::of(function, table)?, self.compute_whole(index)?)
             }
+            (Op::Permute, &[x, order]) => {
+                Compute::Permute([self.compute_whole(x)?, self.compute(order, window)?])
+            }
             (&Op::Unary(op), &[x]) => Compute::Unary(op, self.compute(x, window)?),
             (&Op::Binary(op), &[a, b]) => {
                 let mut operand = |x: Value| anyhow::Ok((self.broadcast(x, value, window)?, function[x].ty));

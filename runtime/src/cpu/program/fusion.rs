@@ -19,7 +19,7 @@ pub struct Fusion<'a> {
 impl<'a> Fusion<'a> {
     pub fn new(function: &'a Function) -> Result<Self> {
         let anchors = function.nodes().filter(|(_, node)| node.op.is_anchor()).count();
-        ensure!(anchors <= 1, "a kernel has more than one `linear` or `attention`");
+        ensure!(anchors <= 1, "a kernel has more than one anchor");
         let mut anchored = BTreeSet::new();
         for (value, node) in function.nodes() {
             if node.op.is_anchor() || node.operands.iter().any(|operand| anchored.contains(operand)) {

@@ -49,6 +49,8 @@ enum Compute {
     /// Reads what the prologue left.
     Staged(Slot),
     Gather(Argument, Register),
+    /// Takes the columns that the second register names from the first, which has them all.
+    Permute([Register; 2]),
     /// Takes the window from a register that has every column.
     Select(Register),
     Unary(Unary, Register),

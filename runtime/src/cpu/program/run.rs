@@ -103,6 +103,10 @@ impl Pass<'_> {
                 each_row(&|row, out| out.copy_from_slice(&slab.get(slot, row)[cols.clone()]))
             }
             Compute::Select(x) => each_row(&|row, out| out.copy_from_slice(&read_row(x, row)[cols.clone()])),
+            Compute::Permute([x, order]) => each_row(&|row, out| {
+                let (x, order) = (read_row(x, row), read_row(order, row));
+                out.iter_mut().zip(order).for_each(|(out, &col)| *out = x[(col as usize).min(x.len() - 1)]);
+            }),
             Compute::Rope(head, [x, cos, sin]) => each_row(&|row, out| {
                 row::rope(read_row(x, row), read_row(cos, row), read_row(sin, row), head, out);
             }),

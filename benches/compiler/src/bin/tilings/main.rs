@@ -34,11 +34,7 @@ fn main() -> Result<()> {
     };
     let (gpu, count) = (Gpu::open()?, count.parse()?);
     let config = Config { num_hidden_layers: LAYERS, ..Config::read(folder)? };
-    let options = Options {
-        target: gpu.target()?,
-        buckets: buckets.iter().map(|it| it.parse()).try_collect()?,
-        rewrite: true,
-    };
+    let options = Options::new(gpu.target()?, buckets.iter().map(|it| it.parse()).try_collect()?);
     let whole = ingot_passes::compile(&config.trace(DType::BF16)?, &options)?;
 
     let (target, nvrtc) = (&options.target, Nvrtc::find(&ingot_runtime::artifact::cache_dir())?);

@@ -1,0 +1,58 @@
+//! How a matmul's weight is stored. kernels/cuda/codes.cuh is the device's side.
+
+use anyhow::{Result, ensure};
+use ingot_ir::{DType, Function, Op, Type, Value};
+use itertools::Itertools;
+
+use crate::emit::parameter;
+use crate::program::Program;
+
+/// Main loops take up to this many neighbouring columns to be of one group.
+const GROUP_GRAIN: usize = 32;
+
+#[derive(Clone)]
+pub struct Weight<'a> {
+    pub codes: Value,
+    pub ty: Type,
+    /// The scales, and perhaps the zeros, that the main loop applies.
+    pub factors: &'a [Value],
+    group: usize,
+}
+
+impl<'a> Weight<'a> {
+    pub fn new(kernel: &'a Function, weight: Value) -> Result<Self> {
+        let (codes, factors, group) = match (&kernel[weight].op, &kernel[weight].operands[..]) {
+            (&Op::Dequantise { group }, [codes, factors @ ..]) => (*codes, factors, group),
+            _ => (weight, &[][..], kernel[weight].ty.cols),
+        };
+        // A thread loads sixteen bytes at a time.
+        let (ty, run) = (kernel[codes].ty, 128 / kernel[codes].ty.dtype.bits());
+        let Type { dtype, cols, .. } = ty;
+        ensure!(
+            cols.is_multiple_of(run),
+            "a {dtype} matmul on a GPU needs a multiple of {run} input columns, not {cols}"
+        );
+        ensure!(
+            group.is_multiple_of(GROUP_GRAIN) || group >= cols,
+            "quantised weights on a GPU need groups of a multiple of {GROUP_GRAIN}, not {group}"
+        );
+        Ok(Self { codes, ty, factors, group })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.ty.dtype
+    }
+
+    pub fn declare(&self, program: &mut Program) {
+        program.line(format!("using Weight = {};", self.dtype()));
+        program.address("weight", self.codes);
+        let groups = self.ty.cols.div_ceil(self.group);
+        // Main loops ask for columns past the end too, whose inputs are zero.
+        let at = format!("row * {groups} + min(col / {}, {}u)", self.group, groups - 1);
+        let loads = self.factors.iter().map(|&factor| format!("fetch<1>({} + ({at}))", parameter(factor)));
+        program.method(
+            "auto factors(u32 row, u32 col)",
+            [format!("return factors_of({});", loads.format(", "))],
+        );
+    }
+}

@@ -1,0 +1,63 @@
+//! A matmul's weight, quantised or not.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use ingot_cpu_kernels::Strided;
+use ingot_cpu_kernels::linear::{Groups, Packing};
+use ingot_ir::{Function, Op, Value};
+
+use super::frame::{Argument, Frame};
+use super::memory::packing;
+
+pub struct Factor {
+    stored: Argument,
+    /// A group's size, and the scales and perhaps the zeros.
+    groups: Option<(usize, Vec<Argument>)>,
+    pub packing: Packing,
+}
+
+impl Factor {
+    pub fn new(function: &Function, weight: Value) -> Result<Self> {
+        let argument = |&value: &Value| Argument::of(function, value);
+        let (stored, groups) = match (&function[weight].op, &function[weight].operands[..]) {
+            (&Op::Dequantise { group }, [codes, factors @ ..]) => {
+                (argument(codes)?, Some((group, factors.iter().map(argument).collect::<Result<_>>()?)))
+            }
+            _ => (argument(&weight)?, None),
+        };
+        let packing = packing(stored.ty);
+        let (block, size) = (packing.block_cols(), groups.as_ref().map_or(0, |&(size, _)| size));
+        ensure!(
+            size.is_multiple_of(block),
+            "{} needs groups of a multiple of {block}, not {size}",
+            stored.ty.dtype
+        );
+        Ok(Self { stored, groups, packing })
+    }
+
+    pub fn depth(&self) -> usize {
+        self.stored.ty.cols
+    }
+
+    /// Multiplies as many rows of `x` as `sums` has room for by these rows, and returns their columns of it.
+    pub fn multiply<'s>(
+        &self,
+        frame: Frame,
+        x: Strided,
+        rows: Range<usize>,
+        sums: &'s mut [f32],
+    ) -> Strided<'s> {
+        let (matrix, panels) =
+            (|argument: &Argument| &frame.weight(*argument).matrix, self.packing.whole_panels(rows.clone()));
+        match &self.groups {
+            Some((size, factors)) => {
+                let groups =
+                    Groups { size: *size, scales: matrix(&factors[0]), zeros: factors.get(1).map(matrix) };
+                matrix(&self.stored).multiply_groups(x, panels.clone(), groups, sums);
+            }
+            None => matrix(&self.stored).multiply(x, panels.clone(), sums),
+        }
+        Strided { floats: sums, stride: panels.len() }.skip(0, rows.start - panels.start)
+    }
+}

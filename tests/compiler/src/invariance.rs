@@ -1,0 +1,85 @@
+//! With batch-invariant numerics, a token's logits have the same bits however its sequence is run.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use ingot_codegen::BEST;
+use ingot_ir::interpret::Matrix;
+use ingot_ir::{Bucket, DType, Module, Numerics, Plan, Target};
+use ingot_passes::{Options, compile};
+use ingot_runtime::cuda::LaunchOptions;
+
+use crate::gpu::{device_code, executor, targets};
+use crate::models::{Decoder, Style};
+use crate::plans::hopper;
+use crate::random;
+use crate::steps::{Script, weights};
+
+/// Sequence 0 reaches 160 tokens in each: whole, in chunks among others, and partly by decodes of every size.
+fn scripts() -> [Script; 3] {
+    let decodes = |count: usize| Vec::from_iter((0..count).rev().map(|sequence| (sequence, 1)));
+    let growing = [1, 3, 20, 70].map(decodes);
+    [
+        vec![vec![(0, 160)]],
+        vec![vec![(1, 9), (0, 7)], vec![(0, 1), (2, 300)], vec![(3, 1), (0, 149)], vec![(0, 3)]],
+        [&[vec![(0, 4)], vec![(0, 152)]][..], &growing].concat(),
+    ]
+    .map(Script::new)
+}
+
+fn models() -> impl Iterator<Item = Module> {
+    let decoders = [Style::HeadNorms, Style::Biased].map(|style| Decoder::small(style).trace(DType::BF16));
+    decoders.into_iter().chain((random::QUANTISED..).take(3).map(|seed| random::model(seed, DType::BF16)))
+}
+
+fn plan(module: &Module, target: Target, numerics: Numerics) -> Plan {
+    let buckets = [1, 4, 32, 128]
+        .map(Bucket::decode)
+        .into_iter()
+        .chain([16, 512].map(|tokens| Bucket::mixed(tokens, 16)));
+    compile(module, &Options { target, buckets: buckets.collect(), numerics }).unwrap()
+}
+
+/// How many of the logits that several scripts give for one token are not the same in all.
+fn disagreements(run: impl Fn(&Script) -> Matrix) -> usize {
+    let mut by_token: BTreeMap<_, Vec<Vec<f32>>> = BTreeMap::new();
+    for script in scripts() {
+        let outputs = script.tokens().into_iter().flatten().filter(|token| token.is_output);
+        for (token, logits) in outputs.zip(run(&script)) {
+            by_token.entry((token.sequence, token.position)).or_default().push(logits);
+        }
+    }
+    assert_eq!(by_token[&(0, 159)].len(), 3);
+    by_token.values().filter(|all| all.iter().any(|logits| *logits != all[0])).count()
+}
+
+#[test]
+fn plans_give_the_same_bits_on_the_cpu() {
+    let count = |module: &Module, target, numerics| {
+        let plan = plan(module, target, numerics);
+        disagreements(|script| script.run_on_cpu(plan.clone(), weights()))
+    };
+    for module in models() {
+        assert_eq!(
+            [Target::CPU, hopper()].map(|target| count(&module, target, Numerics::BatchInvariant)),
+            [0, 0]
+        );
+    }
+    assert!(models().any(|module| count(&module, hopper(), Numerics::Fast) > 0));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kernels_give_the_same_bits_in_any_tiling() {
+    let rng = RefCell::new(fastrand::Rng::with_seed(0));
+    for (index, module) in models().enumerate() {
+        let target = targets()[usize::from(index % 3 == 1)];
+        let plan = plan(&module, target, Numerics::BatchInvariant);
+        let code = device_code(&plan, &target, &|matmul, tilings| {
+            if index == 0 { BEST(matmul, tilings) } else { *rng.borrow_mut().choice(tilings).unwrap() }
+        });
+        let run =
+            |script: &Script| script.run(&mut executor(&plan, &code, &weights(), LaunchOptions::default()));
+        assert_eq!(disagreements(run), 0, "model {index} on {target}");
+    }
+}
