@@ -24,10 +24,10 @@ fn an_artifact_keeps_what_its_flags_quantised() {
 #[test]
 fn a_method_must_be_the_checkpoints_own() {
     let sandbox = Sandbox::with("tiny-awq");
-    assert_eq!(sandbox.generate("model -q awq_marlin").stdout, sandbox.generate("model").stdout);
-    sandbox.refuses(&generate("model -q fp8"), "the checkpoint's is awq");
+    assert_eq!(sandbox.generate("model --quantization awq_marlin").stdout, sandbox.generate("model").stdout);
+    sandbox.refuses(&generate("model --quantization fp8"), "the checkpoint's is awq");
     sandbox.configure("model", "quantization_config", json!(null));
-    sandbox.refuses(&generate("model -q awq"), "needs a checkpoint that has it");
+    sandbox.refuses(&generate("model --quantization awq"), "needs a checkpoint that has it");
     sandbox.refuses(&generate("model"), "no tensor `model.layers.0.self_attn.q_proj.weight`");
 }
 

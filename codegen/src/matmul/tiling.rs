@@ -118,7 +118,7 @@ impl Matmul<'_> {
         // Widened values on their way, and for each fragment of weights its row and `held` of each factor.
         let to_widen = |fragments: usize, held: usize| match (widening, factors) {
             (1, _) => 0,
-            (_, 0) => 24,
+            (_, 0) => 32,
             _ => 32 + fragments * (3 + held * factors),
         };
         let to_gather = if self.experts.is_some() { 24 } else { 0 };

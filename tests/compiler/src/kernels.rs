@@ -76,7 +76,8 @@ fn assert_compiles_cleanly(plan: &Plan, target: Target) {
             launch.shared_bytes + reported(log, "bytes smem") <= target.shared_bytes,
             "{target}: {launch:?}\n{log}"
         );
-        assert!(reported(log, "bytes spill") == 0 && !log.contains("serialized"), "{target}: {log}");
+        let call = sources[launch.cubin].lines().nth_back(1).unwrap();
+        assert!(reported(log, "bytes spill") == 0 && !log.contains("serialized"), "{target}: {call}\n{log}");
     }
 }
 

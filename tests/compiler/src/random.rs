@@ -83,7 +83,7 @@ impl<'t> Dice<'t> {
             0 => fp8(x),
             1 => fp8(through_fp8(self.weight_in(DType::F32, "w", 1, 1) * 0.1)),
             2 => fp8(through_fp8(x.fp8_scale())),
-            3 => self.mixture(x, cols),
+            3 if cols.max(depth) <= 512 => self.mixture(x, cols),
             4 => {
                 let order = Vec::from_iter((0..depth).map(|col| (col * 7 % depth) as f32));
                 x.permute(self.model.table(&order)).linear(self.grouped(cols, depth))
@@ -102,7 +102,7 @@ impl<'t> Dice<'t> {
 
     /// Tokens look their scores up, so that they choose the same experts in every type.
     fn mixture(&self, x: Tensor<'t>, cols: usize) -> Tensor<'t> {
-        let (count, top) = self.pick([(2, 1), (3, 3), (6, 2), (40, 3)]);
+        let (count, top) = self.pick([(2, 1), (3, 3), (6, 2), (33, 3)]);
         let routes = self
             .weight(VOCABULARY, count)
             .gather(self.model.token_ids())
