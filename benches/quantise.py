@@ -127,7 +127,10 @@ def layouts(group: int) -> dict[str, tuple[Callable[[torch.Tensor], Tensors], di
         "fp8-dynamic": (fp8_by_row, compressed("float-quantized", by_row, by_token)),
         "fp8-blocks": (fp8_by_block, {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}),
         "awq": (partial(awq, group=group), {"quant_method": "awq", **four_bits}),
-        "gptq": (partial(gptq, group=group), {"quant_method": "gptq", "sym": False, "desc_act": True, **four_bits}),
+        "gptq": (
+            partial(gptq, group=group),
+            {"quant_method": "gptq", "sym": False, "desc_act": True, **four_bits},
+        ),
         "w4a16": (partial(w4a16, group=group), compressed("pack-quantized", by_group, None)),
     }
 

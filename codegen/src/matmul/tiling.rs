@@ -116,10 +116,8 @@ impl Matmul<'_> {
         let Tiling { rows, cols, stages, .. } = *tiling;
         let (widening, factors) = (self.dtype.bits() / self.weight.dtype().bits(), self.weight.factors.len());
         // Widened values on their way, and for each fragment of weights its row and `held` of each factor.
-        let to_widen = |fragments: usize, held: usize| match (widening, factors) {
-            (1, _) => 0,
-            (_, 0) => 32,
-            _ => 32 + fragments * (3 + held * factors),
+        let to_widen = |fragments: usize, held: usize| {
+            if widening == 1 { 0 } else { 32 + fragments * (3 + held * factors) }
         };
         let to_gather = if self.experts.is_some() { 24 } else { 0 };
         to_gather
