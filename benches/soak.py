@@ -147,6 +147,7 @@ def agree_when_scored_alone(port: int, survivors: list[Survivor]) -> bool:
 
 def agree_with_transformers(folder: Path, dtype: str, survivors: list[Survivor]) -> bool:
     import accuracy
+    import quantise
     import torch
 
     scored = []
@@ -154,11 +155,9 @@ def agree_with_transformers(folder: Path, dtype: str, survivors: list[Survivor])
         pairs = zip(survivor.tokens[-len(survivor.logprobs) :], survivor.logprobs, strict=True)
         scored.append(accuracy.Scored(survivor.tokens[:-1], [{token: logprob} for token, logprob in pairs]))
     with torch.no_grad():
-        model = accuracy.load_in_f32(folder)
-        exact = accuracy.pytorch_logprobs(model, scored)
-        for weight in model.parameters():
-            weight.data = weight.data.to(getattr(torch, dtype))
-        return accuracy.report("survivors", scored, accuracy.pytorch_logprobs(model, scored), exact)
+        types = (torch.float32, getattr(torch, dtype))
+        exact, peer = (accuracy.pytorch_logprobs(quantise.load(folder, each), scored) for each in types)
+        return accuracy.report("survivors", scored, peer, exact)
 
 
 def main() -> None:
