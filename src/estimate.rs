@@ -63,6 +63,7 @@ impl Estimated<'_> {
 pub fn typical_step(bucket: Bucket, tokens: usize) -> Result<Step> {
     // With few sequences, a prefill's prompts must be longer to fill it.
     let context = TYPICAL_CONTEXT.max(tokens.div_ceil(bucket.outputs));
-    let capacity = Capacity { buckets: vec![bucket], pages: usize::MAX, context, vocabulary: 1 };
+    let capacity =
+        Capacity { buckets: vec![bucket], pages: usize::MAX, context, vocabulary: 1, longest_short: None };
     bench::step(&capacity, bucket.phase, tokens, context)
 }

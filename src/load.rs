@@ -135,8 +135,7 @@ pub(crate) fn pool_options(options: &ModelOptions, config: &Config) -> Result<Po
     let context = options.max_model_len.unwrap_or(config.context);
     ensure!(
         (1..=config.context).contains(&context),
-        "--max-model-len is {context}, but must be from 1 to the model's {} ({})",
-        config.context_limit(),
+        "--max-model-len is {context}, but must be from 1 to the model's `max_position_embeddings` ({})",
         config.context
     );
     ensure!(

@@ -62,6 +62,14 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
             Op::Input(Input::OutputRows) => {
                 (0..tokens.len()).filter(|&row| tokens[row].is_output).map(|row| vec![row as f32]).collect()
             }
+            &Op::Input(Input::LongerThan(length)) => {
+                let long = tokens
+                    .iter()
+                    .filter(|token| token.position >= length as usize)
+                    .map(|token| token.sequence)
+                    .collect_vec();
+                tokens.iter().map(|token| vec![long.contains(&token.sequence).into()]).collect()
+            }
             Op::Cache(_) => Matrix::new(),
             Op::Table(values) => vec![values.iter().map(|value| value.get()).collect()],
             Op::Const(value) => vec![vec![value.get()]],

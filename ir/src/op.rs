@@ -114,6 +114,9 @@ pub enum Input {
     Positions,
     /// For each output, the row of its token.
     OutputRows,
+    /// 1 for every token of a sequence that has more tokens than this, and 0 for the others.
+    #[strum(to_string = "longer_than tokens={0}")]
+    LongerThan(u32),
 }
 
 impl Input {

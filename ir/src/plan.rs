@@ -24,6 +24,8 @@ pub struct Plan {
     /// The most tokens in a sequence, if the model looks positions up in a table.
     pub positions: Option<usize>,
     pub numerics: Numerics,
+    /// The length of [`Input::LongerThan`], if the model reads that.
+    pub longest_short: Option<usize>,
 }
 
 /// What a token's results may depend on.

@@ -67,6 +67,12 @@ impl Tracer {
         self.input(Input::Positions)
     }
 
+    /// 1 for each token whose sequence has more than `tokens`, and 0 for the others. A sequence that grows past
+    /// that is computed again from its start.
+    pub fn longer_than(&self, tokens: u32) -> Tensor<'_> {
+        self.input(Input::LongerThan(tokens))
+    }
+
     /// The checkpoint's tensor of this name. A vector has one row.
     pub fn weight(&self, name: &str, rows: usize, cols: usize) -> Tensor<'_> {
         self.weight_in(self.dtype, name, rows, cols)
@@ -89,7 +95,12 @@ impl Tracer {
 
     /// Each token's rotation at these frequencies, in radians a position.
     pub fn rotation(&self, frequencies: &[f32]) -> Rotation<'_> {
-        let angles = self.positions() * self.table(frequencies);
+        self.rotation_at(self.table(frequencies))
+    }
+
+    /// The same, at frequencies that may differ between tokens.
+    pub fn rotation_at<'t>(&'t self, frequencies: Tensor<'t>) -> Rotation<'t> {
+        let angles = self.positions() * frequencies;
         Rotation { cos: angles.unary(Unary::Cos), sin: angles.unary(Unary::Sin) }
     }
 

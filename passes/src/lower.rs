@@ -99,7 +99,13 @@ impl PlanBuilder {
             (op, _) => bail!("a model cannot take its weights from `{op}`"),
         };
         let source = match &node.op {
-            Op::Input(input) => return Ok(Place::Input(*input)),
+            &Op::Input(input) => {
+                if let Input::LongerThan(tokens) = input {
+                    let first = *self.plan.longest_short.get_or_insert(tokens as usize);
+                    ensure!(first == tokens as usize, "a model can have only one length in `longer_than`");
+                }
+                return Ok(Place::Input(input));
+            }
             Op::Cache(number) => {
                 let append = kernel.users(param).next().map(|user| &kernel[user].op);
                 let Some(&Op::Append { head }) = append else { bail!("cache {number} is never appended to") };

@@ -48,6 +48,8 @@ pub struct Capacity {
     /// The most tokens in one sequence.
     pub context: usize,
     pub vocabulary: usize,
+    /// A sequence with more tokens than this is computed in another way, from its first on.
+    pub longest_short: Option<usize>,
 }
 
 /// How large to make an executor's KV pool.
@@ -71,6 +73,8 @@ pub struct Step {
     pub tokens: Vec<Token>,
     /// These partition `tokens`, in order.
     pub chunks: Vec<Chunk>,
+    /// The rows of the chunks whose sequences are past [`Capacity::longest_short`].
+    pub long_rows: Vec<Range<usize>>,
     pub pages: Vec<u32>,
     /// In the order of their rows. There may be none.
     pub outputs: Vec<Output>,

@@ -115,6 +115,9 @@ impl<'a> Snapshot<'a> {
             Input::TokenIds => vec![token.id as f32],
             Input::Positions => vec![token.position as f32],
             Input::OutputRows => vec![row as f32],
+            Input::LongerThan(_) => {
+                vec![self.step.long_rows.iter().any(|rows| rows.contains(&self.rows[row])).into()]
+            }
         };
         self.tokens().into_iter().enumerate().map(value).collect()
     }

@@ -108,7 +108,6 @@ fn too_little_memory() {
 
 #[test]
 fn what_a_family_cannot_compute_exactly() {
-    Sandbox::with("tiny-phi3").refuses(&generate("model --max-model-len 2049"), "LongRoPE");
     Sandbox::with("tiny-gemma3").refuses("compile model --dtype half", "overflows float16");
 }
 

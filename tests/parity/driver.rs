@@ -102,6 +102,10 @@ impl Driver {
             scored.extend(outputs.clone().map(|offset| (sequence, position + offset)));
             push_chunk(&mut step, &tokens, position, &resident.pages, outputs);
             resident.cached += count;
+            // The reference saw each sequence whole.
+            let is_long =
+                self.executor.capacity().longest_short.is_some_and(|short| sequence.tokens.len() > short);
+            step.long_rows.extend(is_long.then_some(step.tokens.len() - count..step.tokens.len()));
         }
         self.executor.launch(&step).unwrap();
         self.executor.finish().unwrap();

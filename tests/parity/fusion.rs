@@ -42,7 +42,8 @@ at_most!(
     phi_3_mini 5 {"model_type": "phi3", "sliding_window": 2047},
     phi_4_mini 5 {
         "model_type": "phi3", "num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75,
-        "max_position_embeddings": 131072, "rope_scaling": {"type": "longrope", "short_factor": vec![1; 48]}
+        "max_position_embeddings": 131072,
+        "rope_scaling": {"type": "longrope", "short_factor": vec![1; 48], "long_factor": vec![2; 48]}
     },
     gemma_3_4b 7 {"model_type": "gemma3", "hidden_size": 2560, "intermediate_size": 10240},
     gemma_3_27b 7 {

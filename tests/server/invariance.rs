@@ -71,3 +71,33 @@ fn the_library_reports_how_full_the_steps_were() {
     assert_eq!(report.steps, [(8, 2), (16, 2)]);
     assert_eq!((report.tokens, report.padded_tokens), (33, 1 + 2 * 7));
 }
+
+/// Each token is the one that a fresh run of all before it gives, whether that is short or long for LongRoPE.
+#[test]
+fn a_sequence_that_becomes_long_is_computed_again_and_shares_no_short_pages() {
+    let load = |speculation: Option<&str>, no_enable_prefix_caching| {
+        let mut options =
+            ModelOptions { device: Device::Cpu, ..ModelOptions::new("tests/fixtures/tiny-phi3") };
+        options.compile.dtype = Precision::Float32;
+        options.speculative_config = speculation.map(|config| config.parse().unwrap());
+        Llm::with_options(&options, ServiceOptions { no_enable_prefix_caching, ..Default::default() })
+            .unwrap()
+    };
+    let continued = |llm: &Llm, prompt: &[u32], count| {
+        let params = SamplingParams {
+            max_tokens: Some(count),
+            temperature: Some(0.0),
+            ignore_eos: true,
+            ..Default::default()
+        };
+        [prompt, &llm.generate([prompt.to_vec()], &params).unwrap()[0].tokens].concat()
+    };
+    let (prompt, fresh) = (Vec::from_iter(3..93), load(None, true));
+    let expected = (0..30).fold(prompt.clone(), |tokens, _| continued(&fresh, &tokens, 1));
+    for speculation in
+        [None, Some(r#"{"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1}"#)]
+    {
+        let llm = load(speculation, false);
+        assert_eq!([(); 2].map(|()| continued(&llm, &prompt, 30)), [(); 2].map(|()| expected.clone()));
+    }
+}

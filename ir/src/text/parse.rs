@@ -3,7 +3,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
-use crate::{Bucket, Function, Module, Op, Rows, Type, Value};
+use crate::{Bucket, Function, Input, Module, Op, Rows, Type, Value};
 
 impl FromStr for Module {
     type Err = Error;
@@ -144,7 +144,10 @@ impl<'a> Words<'a> {
 
     fn op(&mut self, callees: &HashMap<&str, usize>) -> Result<Op> {
         Ok(match self.next("an op")? {
-            "input" => Op::Input(self.parse("`token_ids`, `positions` or `output_rows`")?),
+            "input" if self.0.pop_if(|word| *word == "longer_than").is_some() => {
+                Op::Input(Input::LongerThan(self.field("tokens")?))
+            }
+            "input" => Op::Input(self.parse("`token_ids`, `positions`, `output_rows` or `longer_than`")?),
             "weight" => {
                 Op::Weight(percent_encoding::percent_decode_str(self.next("a name")?).decode_utf8()?.into())
             }

@@ -101,14 +101,6 @@ impl Config {
         tracer.finish((self.family.model)(&Scope::root(&tracer, self))?)
     }
 
-    /// Says what sets [`Self::context`].
-    pub fn context_limit(&self) -> &'static str {
-        match self.rope.switch {
-            Some(_) => "`original_max_position_embeddings`, past which LongRoPE would switch factors",
-            None => "`max_position_embeddings`",
-        }
-    }
-
     fn parse(fields: Fields, families: &[&'static Family]) -> Result<Self> {
         let architectures: Vec<String> = fields.get("architectures")?.unwrap_or_default();
         let name = architectures.into_iter().next().map_or_else(|| fields.require("model_type"), Ok)?;

@@ -22,14 +22,22 @@ pub struct Rope {
     /// The context that YaRN stretches the model to.
     #[serde(skip)]
     stretched: usize,
-    /// The longest sequence that LongRoPE gives its short factors. A longer one would need its keys again.
-    #[serde(skip)]
-    pub(super) switch: Option<usize>,
+    /// LongRoPE's other frequencies, for a sequence of more than this many tokens.
+    pub long: Option<(u32, Vec<f32>)>,
 }
 
 impl Rope {
     pub fn rotation<'t>(&self, tracer: &'t Tracer) -> Rotation<'t> {
-        let plain = tracer.rotation(&self.frequencies);
+        let plain = match &self.long {
+            None => tracer.rotation(&self.frequencies),
+            Some((tokens, long)) => {
+                let is_long = tracer.longer_than(*tokens);
+                tracer.rotation_at(
+                    (tracer.constant(1.0) - is_long) * tracer.table(&self.frequencies)
+                        + is_long * tracer.table(long),
+                )
+            }
+        };
         if self.gain == 1.0 {
             plain
         } else {
@@ -63,14 +71,16 @@ impl Rope {
                 "RoPE type `{other}` is not supported; the types are default, linear, llama3, yarn and longrope"
             ),
         }
-        let is_finite = rope.frequencies.iter().chain([&rope.gain]).all(|value| value.is_finite());
+        let long = rope.long.iter().flat_map(|(_, long)| long);
+        let is_finite =
+            rope.frequencies.iter().chain(long).chain([&rope.gain]).all(|value| value.is_finite());
         ensure!(is_finite, "the RoPE parameters give angles that are not finite");
         Ok(rope)
     }
 
     /// The most tokens in a sequence, for a config that declares this many.
     pub(super) fn context(&self, declared: usize) -> usize {
-        declared.max(self.stretched).min(self.switch.unwrap_or(usize::MAX))
+        declared.max(self.stretched)
     }
 
     /// Rounds at the same steps as transformers.
@@ -83,12 +93,7 @@ impl Rope {
             "`partial_rotary_factor` is {share}, but must leave an even part of a head of {head_dim}"
         );
         let frequency = |pair: usize| 1.0 / theta.powf(((2 * pair) as f32 / width as f32).into()) as f32;
-        Ok(Self {
-            frequencies: (0..width / 2).map(frequency).collect(),
-            gain: 1.0,
-            stretched: 0,
-            switch: None,
-        })
+        Ok(Self { frequencies: (0..width / 2).map(frequency).collect(), gain: 1.0, stretched: 0, long: None })
     }
 
     /// Divides each frequency by `factor`, but for the share that `kept` gives for its pair and value.
@@ -138,12 +143,16 @@ impl Rope {
 
     fn scale_as_longrope(&mut self, parameters: &Fields) -> Result<()> {
         let (original, factor) = stretch(parameters)?;
-        let (factors, pairs) = (parameters.require::<Vec<f32>>("short_factor")?, self.frequencies.len());
-        ensure!(factors.len() == pairs, "`short_factor` has {} numbers for {pairs} pairs", factors.len());
-        self.frequencies.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
+        let slowed = |key| {
+            let (factors, pairs) = (parameters.require::<Vec<f32>>(key)?, self.frequencies.len());
+            ensure!(factors.len() == pairs, "`{key}` has {} numbers for {pairs} pairs", factors.len());
+            Ok(self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+        };
+        (self.frequencies, self.long) =
+            (slowed("short_factor")?, Some((original as u32, slowed("long_factor")?)));
         let implied = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
         self.gain = parameters.positive_or("attention_factor", implied)?;
-        self.switch = Some(original as usize);
+
         Ok(())
     }
 }

@@ -123,14 +123,14 @@ fn gemma_merges_its_text_config_with_defaults_and_scales_only_global_layers() {
 }
 
 #[test]
-fn phi3_has_three_names_for_longrope_whose_outer_original_context_is_the_limit() {
+fn phi3_has_three_names_for_longrope_whose_outer_original_context_is_the_switch() {
     for name in ["su", "yarn", "longrope"] {
-        let scaling =
-            json!({"type": name, "short_factor": vec![2; 24], "original_max_position_embeddings": 9});
+        let scaling = json!({"type": name, "short_factor": vec![2; 24], "long_factor": vec![4; 24], "original_max_position_embeddings": 9});
         let config = json!({"rope_scaling": scaling, "partial_rotary_factor": 0.5,
                             "max_position_embeddings": 131072, "original_max_position_embeddings": 4096});
         let Config { rope, context, .. } = parse(PHI3, config).unwrap();
-        assert_eq!((rope.frequencies.len(), rope.frequencies[0], context), (24, 0.5, 4096));
+        assert_eq!((rope.frequencies.len(), rope.frequencies[0], context), (24, 0.5, 131072));
+        assert_eq!(rope.long.map(|(tokens, long)| (tokens, long[0])), Some((4096, 0.25)));
         assert!((rope.gain - (17.0f32 / 12.0).sqrt()).abs() < 1e-6);
     }
 }

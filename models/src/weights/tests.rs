@@ -210,3 +210,21 @@ fn a_pickle_that_is_cut_short_or_damaged_is_refused() {
         assert_refused(open(&bytes), "calls `some_library._rebuild_tensor_v2`, and Ingot runs no code");
     }
 }
+
+#[test]
+fn pytorch_shards_give_each_tensor_that_their_index_names() {
+    let (folder, mut map, mut expected) = (tempdir().unwrap(), json!({}), Vec::new());
+    let names = [0, 1].map(|layer| format!("model.decoder.layers.{layer}.fc1.bias"));
+    for (fixture, name) in ["tiny-opt", "tiny-opt-post-norm"].into_iter().zip(&names) {
+        let (source, shard) = (format!("../tests/fixtures/{fixture}"), format!("{fixture}.bin"));
+        fs::copy(format!("{source}/pytorch_model.bin"), folder.path().join(&shard)).unwrap();
+        expected.extend(read(&Weights::open(source).unwrap(), &stack(DType::F16, 64, &[(name, 1)]), 0..1));
+        map[name] = shard.into();
+    }
+    fs::write(folder.path().join("pytorch_model.bin.index.json"), json!({"weight_map": map}).to_string())
+        .unwrap();
+    let (weights, both) =
+        (Weights::open(&folder).unwrap(), stack(DType::F16, 64, &[(&names[0], 1), (&names[1], 1)]));
+    assert_eq!(read(&weights, &both, 0..2), expected);
+    weights.check(&[both]).unwrap();
+}

@@ -19,6 +19,7 @@ struct Entry {
     id: u32,
     position: usize,
     page: usize,
+    is_long: bool,
 }
 
 impl Batch {
@@ -30,6 +31,7 @@ impl Batch {
         self.output_rows.extend(step.outputs.iter().map(|output| output.row));
         self.page_table.clone_from(&step.pages);
         for chunk in &step.chunks {
+            let is_long = step.long_rows.contains(&chunk.rows);
             for (row, position) in chunk.rows.clone().zip(chunk.position..) {
                 let id = match step.tokens[row] {
                     Token::Known(id) => id,
@@ -37,7 +39,7 @@ impl Batch {
                 };
                 let first_page = chunk.pages.start;
                 let page = step.pages[first_page + position / PAGE_TOKENS] as usize;
-                self.tokens.push(Entry { id, position, page });
+                self.tokens.push(Entry { id, position, page, is_long });
                 if row == chunk.rows.start || row.is_multiple_of(SPAN_TOKENS) {
                     let end = chunk.rows.end.min((row + 1).next_multiple_of(SPAN_TOKENS));
                     self.spans.push(Span { rows: row..end, position, first_page });
@@ -59,6 +61,7 @@ impl Batch {
         match input {
             Input::TokenIds => self.tokens[row].id as f32,
             Input::Positions => self.tokens[row].position as f32,
+            Input::LongerThan(_) => self.tokens[row].is_long.into(),
             Input::OutputRows => self.output_rows[row] as f32,
         }
     }

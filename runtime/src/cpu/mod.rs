@@ -57,6 +57,7 @@ impl CpuExecutor {
         let threads = Threads::new(thread::available_parallelism().map_or(1, usize::from), pool.poison)?;
         Ok(Self {
             capacity: Capacity {
+                longest_short: plan.longest_short,
                 buckets: plan.buckets(),
                 pages,
                 context: pool.context,

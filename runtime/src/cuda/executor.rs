@@ -108,6 +108,7 @@ impl CudaExecutor {
         };
         let mut executor = Self {
             capacity: Capacity {
+                longest_short: plan.longest_short,
                 buckets,
                 pages: residents.pages,
                 context: pool.context.min(plan.positions.unwrap_or(usize::MAX)),

@@ -26,6 +26,7 @@ pub fn with_lanes_split(step: &Step) -> Step {
         bucket: step.bucket,
         tokens: step.tokens.clone(),
         chunks,
+        long_rows: step.long_rows.clone(),
         pages: step.pages.clone(),
         outputs: step.outputs.clone(),
         edits: step.edits.clone(),

@@ -26,6 +26,7 @@ pub struct Layout {
     token_ids: usize,
     positions: usize,
     slots: usize,
+    long: usize,
     output_rows: usize,
     outputs: usize,
     decode_items: usize,
@@ -54,6 +55,7 @@ impl Layout {
             token_ids: reserve(4 * tokens),
             positions: reserve(4 * tokens),
             slots: reserve(4 * tokens),
+            long: reserve(4 * tokens),
             output_rows: reserve(4 * outputs),
             outputs: reserve(outputs * size_of::<device::Output>()),
             decode_items: reserve(work.most_decode_items(outputs) * size_of::<device::DecodeItem>()),
@@ -78,6 +80,7 @@ impl Layout {
         match input {
             Input::TokenIds => self.token_ids,
             Input::Positions => self.positions,
+            Input::LongerThan(_) => self.long,
             Input::OutputRows => self.output_rows,
         }
     }
@@ -140,6 +143,9 @@ impl Layout {
         write(into, self.token_ids, step.tokens.iter().map(token_id));
         write(into, self.positions, places().map(|(_, position)| position as u32));
         write(into, self.slots, slots);
+        for rows in &step.long_rows {
+            write(into, self.long + 4 * rows.start, rows.clone().map(|_| 1u32));
+        }
         write(into, self.output_rows, step.outputs.iter().map(|output| output.row as u32));
         write(into, self.outputs, step.outputs.iter().map(pack_output));
         let items = Items::new(&step.chunks, prefixes, self.work);

@@ -36,10 +36,11 @@ pub struct Batch {
 
 impl Batch {
     fn clear(&mut self) {
-        let Step { bucket: _, tokens, chunks, pages, outputs, edits, masks, lanes, drafting } =
+        let Step { bucket: _, tokens, chunks, long_rows, pages, outputs, edits, masks, lanes, drafting } =
             &mut self.step;
         tokens.clear();
         chunks.clear();
+        long_rows.clear();
         pages.clear();
         outputs.clear();
         edits.clear();
@@ -213,21 +214,23 @@ impl Scheduler {
         while let Some((_, sequence)) = self.running.get_mut(index) {
             if !sequence.is_ready() {
                 index += 1;
+            } else if sequence.has_outgrown_its_keys() {
+                self.requeue(index);
             } else if sequence.reserve(&mut self.pool, 0) {
                 // A long prefill leaves a row for each sequence after it.
                 let room = self.room(self.running.len() - index - 1);
                 self.add_chunk(index, room);
                 index += 1;
             } else {
-                self.preempt_youngest();
+                self.requeue(self.running.len() - 1);
+                self.preemptions += 1;
             }
         }
     }
 
-    fn preempt_youngest(&mut self) {
-        let sequence = self.stop_running(self.running.len() - 1);
+    fn requeue(&mut self, index: usize) {
+        let sequence = self.stop_running(index);
         self.submit(sequence);
-        self.preemptions += 1;
     }
 
     fn stop_running(&mut self, index: usize) -> Box<Sequence> {
@@ -239,16 +242,25 @@ impl Scheduler {
         sequence
     }
 
+    /// A newcomer must leave pages for the others to grow into, or it would be preempted as soon as it had been
+    /// prefilled. At most an eighth of the pool waits for that.
     fn admit_waiting(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        let mut foreseen: usize = self.running.iter().map(|(_, sequence)| sequence.pages_ahead()).sum();
         let (places, mut postponed) = (self.max_running() - self.batch.step.extra_lane_tokens(), Vec::new());
         while self.running.len() + postponed.len() < places
             && let room @ Room { tokens: 1.., outputs: 1.. } = self.room(0)
             && let Some(mut first) = self.waiting.first_entry()
         {
-            match first.get_mut().admit(&mut self.pool, &mut self.events) {
+            let with_its_own = foreseen + first.get().pages_ahead();
+            let spare = if self.running.is_empty() { 0 } else { with_its_own.min(self.pool.size() / 8) };
+            match first.get_mut().admit(&mut self.pool, spare, &mut self.events) {
                 Admission::NoRoom => break,
                 Admission::NextStep => postponed.push(first.remove_entry()),
                 Admission::Granted { .. } => {
+                    foreseen = with_its_own;
                     let (id, sequence) = first.remove_entry();
                     let (Ok(index) | Err(index)) = self.position(id);
                     let ready = sequence.is_ready();

@@ -13,6 +13,8 @@ use ingot_ir::plan::PAGE_TOKENS;
 enum Prefix {
     Empty {
         salt: Option<Arc<str>>,
+        /// A long sequence has other keys for the same tokens.
+        is_long: bool,
     },
     /// The serial number of the page before. None is ever reused.
     After(u64),
@@ -48,8 +50,8 @@ pub struct PageTable {
 }
 
 impl PageTable {
-    pub fn new(salt: Option<Arc<str>>) -> Self {
-        Self { pages: Vec::new(), published: 0, prefix: Prefix::Empty { salt } }
+    pub fn new(salt: Option<Arc<str>>, is_long: bool) -> Self {
+        Self { pages: Vec::new(), published: 0, prefix: Prefix::Empty { salt, is_long } }
     }
 
     /// The pages that hold the first `tokens` tokens.
@@ -92,6 +94,10 @@ impl Pool {
         }
     }
 
+    pub fn size(&self) -> usize {
+        self.pages.len()
+    }
+
     pub fn used(&self) -> usize {
         self.pages.len() - self.available()
     }
@@ -104,8 +110,15 @@ impl Pool {
         self.step_start = self.clock;
     }
 
-    /// Gives an empty table room for `length` tokens, sharing what is cached of the `reusable` ones.
-    pub fn admit(&mut self, table: &mut PageTable, reusable: &[u32], length: usize) -> Admission {
+    /// Gives an empty table room for `length` tokens, sharing what is cached of the `reusable` ones, if that
+    /// leaves `spare` pages.
+    pub fn admit(
+        &mut self,
+        table: &mut PageTable,
+        reusable: &[u32],
+        length: usize,
+        spare: usize,
+    ) -> Admission {
         let (mut hits, mut prefix) = (Vec::new(), table.prefix.clone());
         for &tokens in reusable.as_chunks().0 {
             let Some(cached) = self.cache.get(&Contents { prefix: prefix.clone(), tokens }) else { break };
@@ -116,7 +129,7 @@ impl Pool {
             prefix = Prefix::After(cached.serial);
         }
         let shared = hits.iter().filter(|&&page| self.pages[page as usize].users > 0).count();
-        if length.div_ceil(PAGE_TOKENS) - shared > self.available() {
+        if length.div_ceil(PAGE_TOKENS) - shared + spare > self.available() {
             return Admission::NoRoom;
         }
         for &hit in &hits {

@@ -2,12 +2,17 @@
 
 use std::{iter, mem};
 
+use ingot_ir::plan::PAGE_TOKENS;
+
 use super::edits::Edits;
 use super::pool::{Admission, PageTable, Pool};
 use super::{Batch, Room};
 use crate::request::{Event, Finish, InvalidRequest, Request};
 use crate::speculation::{Drafts, Lane};
 use crate::step::{Capacity, Draw, Logprobs, MAX_EDITS, Output, Sample, Step, Token, draw_key};
+
+/// Admission leaves room for this many more tokens of each running sequence.
+const FORESEEN_TOKENS: usize = 2 * PAGE_TOKENS;
 
 /// Identifies a sequence, and orders it among the others: the least is served first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,6 +33,9 @@ pub struct Sequence {
     scheduled: usize,
     pages: PageTable,
     started: bool,
+    longest_short: usize,
+    /// Whether it was past that length when it took its pages.
+    is_long: bool,
     /// Draws that are launched but not committed.
     draws_in_flight: usize,
     /// Which output of its step the latest draw is.
@@ -54,8 +62,10 @@ impl Sequence {
             prompt_length: tokens.len(),
             tokens,
             scheduled: 0,
-            pages: PageTable::new(request.cache_salt.clone()),
+            pages: PageTable::new(None, false),
             started: false,
+            longest_short: capacity.longest_short.unwrap_or(usize::MAX),
+            is_long: false,
             draws_in_flight: 0,
             latest_output: 0,
             scored: 0,
@@ -95,7 +105,23 @@ impl Sequence {
         let drawn = self.length() - self.prompt_length;
         let is_decoding = drawn > 0 && self.tokens.len() > 1 && self.scheduled + 1 == self.length();
         let is_steady = !self.needs_history() && drawn >= self.request.min_tokens;
-        if is_decoding && is_steady { self.request.max_tokens.saturating_sub(drawn + 1) } else { 0 }
+        let alike = if self.is_long { usize::MAX } else { self.longest_short.saturating_sub(self.length()) };
+        if is_decoding && is_steady {
+            self.request.max_tokens.saturating_sub(drawn + 1).min(alike)
+        } else {
+            0
+        }
+    }
+
+    /// Whether it has become long, so that its keys must all be computed again.
+    pub(super) fn has_outgrown_its_keys(&self) -> bool {
+        !self.is_long && self.length() > self.longest_short
+    }
+
+    /// How many more pages it may need for its next few tokens.
+    pub(super) fn pages_ahead(&self) -> usize {
+        let longest = (self.prompt_length + self.request.max_tokens - 1).min(self.length() + FORESEEN_TOKENS);
+        longest.div_ceil(PAGE_TOKENS).saturating_sub(self.length().div_ceil(PAGE_TOKENS))
     }
 
     /// Whether a draw depends on the one before, which must then reach the host first.
@@ -119,14 +145,21 @@ impl Sequence {
     }
 
     /// Takes pages for every token so far, so that a prefill never runs out halfway.
-    pub(super) fn admit(&mut self, pool: &mut Pool, events: &mut Vec<(SequenceId, Event)>) -> Admission {
+    pub(super) fn admit(
+        &mut self,
+        pool: &mut Pool,
+        spare: usize,
+        events: &mut Vec<(SequenceId, Event)>,
+    ) -> Admission {
         if self.drafts_in_flight() > 0 {
             return Admission::NextStep;
         }
         // A cached position yields no logits, so those that need them are computed again.
         let reusable = if self.is_scoring() { self.scored } else { self.tokens.len() - 1 };
         let length = self.length();
-        let admission = pool.admit(&mut self.pages, &self.tokens[..reusable], length);
+        self.is_long = length > self.longest_short;
+        self.pages = self.empty_table();
+        let admission = pool.admit(&mut self.pages, &self.tokens[..reusable], length, spare);
         if let Admission::Granted { cached_tokens } = admission {
             self.scheduled = cached_tokens;
             if !mem::replace(&mut self.started, true) {
@@ -153,7 +186,7 @@ impl Sequence {
     }
 
     pub(super) fn empty_table(&self) -> PageTable {
-        PageTable::new(self.request.cache_salt.clone())
+        PageTable::new(self.request.cache_salt.clone(), self.is_long)
     }
 
     /// A step's first draw always has room.
@@ -176,7 +209,7 @@ impl Sequence {
 
         let in_flight = Token::Sampled { output: self.latest_output };
         let tokens = (start..end).map(|at| self.tokens.get(at).map_or(in_flight, |&id| Token::Known(id)));
-        step.push_chunk(tokens, start, self.pages.covering(end));
+        self.push_chunk(step, tokens, start);
 
         while self.is_scoring() && self.scored < end {
             step.outputs.push(Output {
@@ -211,14 +244,16 @@ impl Sequence {
         });
         let earliest = self.scheduled - self.drafts_in_flight();
         self.scheduled += rows;
-        step.push_chunk(
-            iter::repeat_n(Token::UNSETTLED, rows),
-            earliest,
-            self.pages.covering(self.scheduled),
-        );
+        self.push_chunk(step, iter::repeat_n(Token::UNSETTLED, rows), earliest);
         (first_row..first_row + rows).for_each(|row| self.add_draw(step, row));
         batch.draws += 1;
         batch.owners.resize(step.outputs.len(), self.id);
+    }
+
+    fn push_chunk(&self, step: &mut Step, tokens: impl Iterator<Item = Token>, position: usize) {
+        let first_row = step.tokens.len();
+        step.push_chunk(tokens, position, self.pages.covering(self.scheduled));
+        step.long_rows.extend(self.is_long.then_some(first_row..step.tokens.len()));
     }
 
     fn add_draw(&mut self, step: &mut Step, row: usize) {

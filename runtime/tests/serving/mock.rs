@@ -13,7 +13,13 @@ pub const VOCABULARY: u32 = 100;
 
 pub fn capacity(pages: usize) -> Capacity {
     let buckets = [Bucket::mixed(96, 8), Bucket::decode(8), Bucket::mixed(16, 8), Bucket::decode(2)];
-    Capacity { buckets: buckets.to_vec(), pages, context: 1 << 14, vocabulary: VOCABULARY as usize }
+    Capacity {
+        buckets: buckets.to_vec(),
+        pages,
+        context: 1 << 14,
+        vocabulary: VOCABULARY as usize,
+        longest_short: None,
+    }
 }
 
 pub fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {

@@ -206,3 +206,14 @@ fn what_could_never_run_is_refused() {
         Some(InvalidRequest::UnknownToken { field: "logit_bias", token: 100, vocabulary: 100 })
     );
 }
+
+#[test]
+fn a_burst_that_overfills_the_pool_is_admitted_so_that_nothing_is_preempted() {
+    let mut bench = Bench::new(56);
+    for first in 0..20 {
+        bench.submit(request(first..first + 400, 100));
+    }
+    // Eight prompts would fit, but only seven whole sequences do.
+    assert_eq!(bench.run().iter().map(|step| step.chunks.len()).max(), Some(7));
+    assert_eq!(bench.scheduler.load().preemptions, 0);
+}

@@ -24,7 +24,8 @@ pub struct IdleModel<F> {
 impl<F> IdleModel<F> {
     pub fn new(sequences: usize, work: F) -> Self {
         let buckets = vec![Bucket::decode(sequences), Bucket::mixed(8192, sequences)];
-        let capacity = Capacity { buckets, pages: 64 * sequences, context: 4096, vocabulary: 320 };
+        let capacity =
+            Capacity { buckets, pages: 64 * sequences, context: 4096, vocabulary: 320, longest_short: None };
         Self { capacity, outputs: VecDeque::new(), work }
     }
 }

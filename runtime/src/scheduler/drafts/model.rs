@@ -95,7 +95,8 @@ impl Proposer for DraftModel {
             Some(table) => table,
             none => {
                 let mut table = sequence.empty_table();
-                let Admission::Granted { cached_tokens } = self.pool.admit(&mut table, shareable, end) else {
+                let Admission::Granted { cached_tokens } = self.pool.admit(&mut table, shareable, end, 0)
+                else {
                     return None;
                 };
                 follower.cached = cached_tokens;
