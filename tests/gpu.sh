@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU: the ignored tests, then compute-sanitizer on a small model.
+# Everything that needs a GPU: the ignored tests, then compute-sanitizer on small models.
 #
 # Run it from the repository's root. On a machine with no Rust, name prebuilt binaries instead:
 #   tests/gpu.sh INGOT TEST_BINARY…
@@ -12,8 +12,14 @@ else
   for tests in "${@:2}"; do "$tests" --ignored; done
 fi
 
-for tool in memcheck racecheck synccheck; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 "$ingot" generate tests/fixtures/tiny-qwen3 \
-    --max-num-batched-tokens 256 --max-num-seqs 2 --kv-cache-memory-bytes 64M --max-tokens 3 --top-p 0.9 \
-    --prompt "$(seq -s ' ' 90)" "one more" "and a third"  | grep ^=========
-done
+sanitise() {
+  for tool in memcheck racecheck synccheck; do
+    compute-sanitizer --tool "$tool" --error-exitcode 1 "$ingot" generate "tests/fixtures/$1" "${@:2}" \
+      --max-num-batched-tokens 256 --max-num-seqs 2 --kv-cache-memory-bytes 64M --max-tokens 3 --top-p 0.9 \
+      --prompt "$(seq -s ' ' 90)" "one more" "and a third" | grep ^=========
+  done
+}
+sanitise tiny-qwen3
+sanitise tiny-fp8-static --kv-cache-dtype fp8
+sanitise tiny-w4a16
+sanitise tiny-qwen3-moe-fp8
