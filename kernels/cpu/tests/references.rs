@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use ingot_cpu_kernels::attention::{Attention, Cache, Role, Span};
-use ingot_cpu_kernels::linear::{PackedMatrix, Packing};
+use ingot_cpu_kernels::linear::{Groups, PackedMatrix, Packing};
 use ingot_cpu_kernels::{Buffer, InstructionSet, Strided, Threads, convert, row};
 use ingot_ir::interpret::{Matrix, random_matrix, relative_error};
 use ingot_ir::plan::{CacheLayout, PAGE_TOKENS};
@@ -137,6 +137,70 @@ fn a_matmul_is_accurate_and_the_same_in_any_batch() {
                 "{rows} rows of {dtype} with {instructions:?}"
             );
         }
+    }
+}
+
+#[test]
+fn a_quantised_matmul_is_accurate_and_the_same_in_any_batch() {
+    const OUTPUTS: usize = 77;
+    const COLS: usize = 104;
+    const GROUP: usize = 32;
+    for ((instructions, float), dtype) in
+        variants().flat_map(|variant| [DType::E4M3, DType::U4].map(|dtype| (variant, dtype)))
+    {
+        let pack = |dtype, matrix: &Matrix| {
+            let read = |rows: Range<usize>, bytes: &mut [u8]| {
+                let values = matrix[rows].concat();
+                let word = |codes: &[f32]| {
+                    codes
+                        .iter()
+                        .zip(DType::NIBBLES)
+                        .map(|(&code, nibble)| (code as u32) << (4 * nibble))
+                        .sum::<u32>()
+                };
+                match dtype {
+                    DType::U4 => bytes.copy_from_slice(&Vec::from_iter(
+                        values.chunks(8).flat_map(|codes| word(codes).to_le_bytes()),
+                    )),
+                    _ => convert::narrow(dtype, &values, bytes),
+                }
+                Ok(())
+            };
+            let packing = Packing::new(instructions, dtype, OUTPUTS, matrix[0].len());
+            (packing, PackedMatrix::new(packing, poisoned(packing.bytes()), &read).unwrap())
+        };
+        let (codes, x) = (random("w", dtype, OUTPUTS, COLS), random("x", float, 9, COLS));
+        let [scales, zeros] =
+            ["scales", "zeros"].map(|name| random(name, float, OUTPUTS, COLS.div_ceil(GROUP)));
+        let [(packing, packed), (_, packed_scales), (_, packed_zeros)] =
+            [pack(dtype, &codes), pack(float, &scales), pack(float, &zeros)];
+        let has_zeros = dtype == DType::U4;
+        let groups =
+            Groups { size: GROUP, scales: &packed_scales, zeros: has_zeros.then_some(&packed_zeros) };
+        let multiply = |rows: usize| -> Matrix {
+            let panels = packing.whole_panels(0..OUTPUTS);
+            let mut sums = vec![f32::NAN; rows * panels.len()];
+            packed.multiply_codes(
+                Strided { floats: &x.concat(), stride: COLS },
+                panels.clone(),
+                Some(groups),
+                &mut sums,
+            );
+            sums.chunks(panels.len()).map(|row| row[..OUTPUTS].to_vec()).collect()
+        };
+
+        let weight = |row: usize, col: usize| {
+            (codes[row][col] - if has_zeros { zeros[row][col / GROUP] } else { 0.0 })
+                * scales[row][col / GROUP]
+        };
+        let weights: Matrix =
+            (0..OUTPUTS).map(|row| (0..COLS).map(|col| weight(row, col)).collect()).collect();
+        let (all, expected) = (
+            multiply(x.len()),
+            x.iter().map(|x| weights.iter().map(|w| dot(x, w) as f32).collect()).collect(),
+        );
+        assert!(relative_error(&all, &expected) < 1e-6, "{dtype} with {instructions:?}");
+        (1..4).for_each(|rows| assert_eq!(multiply(rows), all[..rows]));
     }
 }
 

@@ -29,7 +29,7 @@ impl Factor {
         let packing = packing(stored.ty);
         let (block, size) = (packing.block_cols(), groups.as_ref().map_or(0, |&(size, _)| size));
         ensure!(
-            size.is_multiple_of(block),
+            size.is_multiple_of(block) || size >= stored.ty.cols,
             "{} needs groups of a multiple of {block}, not {size}",
             stored.ty.dtype
         );
@@ -54,7 +54,7 @@ impl Factor {
             Some((size, factors)) => {
                 let groups =
                     Groups { size: *size, scales: matrix(&factors[0]), zeros: factors.get(1).map(matrix) };
-                matrix(&self.stored).multiply_groups(x, panels.clone(), groups, sums);
+                matrix(&self.stored).multiply_codes(x, panels.clone(), Some(groups), sums);
             }
             None => matrix(&self.stored).multiply(x, panels.clone(), sums),
         }

@@ -89,7 +89,7 @@ impl Group<'_> {
             keys.multiply(Product {
                 x: Strided { floats: work.queries, stride: keys.layout.head_size },
                 rows: self.count(),
-                blocks: 0..keys.layout.head_size,
+                blocks: keys.layout.head_size,
                 panels: &page[..tokens.len().div_ceil(keys.lanes) * keys.panel_bytes()],
                 panel_bytes: keys.panel_bytes(),
                 lookahead: Some(distance(page, next)),
@@ -127,7 +127,7 @@ impl Group<'_> {
             values.multiply(Product {
                 x: Strided { floats: &work.scores[tokens.start - seen.start..], stride: SCORES_STRIDE },
                 rows: self.count(),
-                blocks: 0..tokens.len(),
+                blocks: tokens.len(),
                 panels: page,
                 panel_bytes: values.panel_bytes(),
                 lookahead: (tokens.end < self.keys().end)

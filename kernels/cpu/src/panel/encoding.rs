@@ -1,11 +1,8 @@
 //! How a panel stores its elements, and how they are widened to vectors of f32.
 
-use std::slice;
+use bytemuck::Pod;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use ingot_ir::DType;
-
-use crate::simd::Simd;
+use crate::simd::{Simd, map_lanes};
 
 /// A panel is a run of blocks, each of which holds a few columns of all its rows.
 pub trait Encoding {
@@ -95,34 +92,4 @@ impl Encoding for Fp8 {
         let halves = map_lanes(block, |code: i8| (i16::from(code) << 7) as u16 & 0xbf80);
         simd.mul_add(simd.widen_f16(&halves), simd.splat(256.0), simd.splat(-0.0))
     }
-}
-
-/// Eight 4-bit codes share each lane. They are widened less [`Self::CENTRE`], which keeps sums small.
-pub struct Nibbles;
-
-impl Nibbles {
-    pub const CENTRE: i32 = 8;
-}
-
-impl Encoding for Nibbles {
-    const COLUMNS: usize = 8;
-    type Block<S: Simd> = S::Words;
-
-    #[inline(always)]
-    fn widen<S: Simd>(simd: S, block: &S::Words, column: usize) -> S::Vector {
-        let shift = 4 * DType::NIBBLES[column];
-        simd.load(&map_lanes(block, |word: i32| ((word >> shift & 15) - Self::CENTRE) as f32))
-    }
-}
-
-/// The compiler turns this loop into one instruction for each op of `convert`.
-#[inline(always)]
-fn map_lanes<A: Pod, B: Pod, From: Pod, To: Pod>(lanes: &From, convert: impl Fn(A) -> B) -> To {
-    let mut mapped: To = Zeroable::zeroed();
-    for (to, &from) in
-        cast_slice_mut(slice::from_mut(&mut mapped)).iter_mut().zip(cast_slice(slice::from_ref(lanes)))
-    {
-        *to = convert(from);
-    }
-    mapped
 }

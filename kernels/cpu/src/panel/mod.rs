@@ -9,7 +9,6 @@ mod tile;
 
 use std::array;
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use self::encoding::Encoding;
 use self::tile::{Place, Tile};
@@ -28,8 +27,8 @@ pub const fn tile_panels(registers: usize) -> usize {
 pub struct Product<'a> {
     pub x: Strided<'a>,
     pub rows: usize,
-    /// Which blocks of each panel to use. `x` starts with the first one's columns.
-    pub blocks: Range<usize>,
+    /// How many blocks of each panel to use.
+    pub blocks: usize,
     pub panels: &'a [u8],
     pub panel_bytes: usize,
     /// What to prefetch while each panel is read: as many bytes, this far after it.
@@ -79,7 +78,7 @@ impl Product<'_> {
                     }
                 }
                 place.first_row += rows;
-                place.prefetch_start += prefetch_step * self.blocks.len() as isize;
+                place.prefetch_start += prefetch_step * self.blocks as isize;
             }
         }
     }
@@ -89,9 +88,9 @@ impl Product<'_> {
         let holds = |len: usize, stride: usize, width: usize| {
             stride.saturating_mul(self.rows - 1).saturating_add(width) <= len
         };
-        holds(self.x.floats.len(), self.x.stride, self.blocks.len() * E::COLUMNS)
+        holds(self.x.floats.len(), self.x.stride, self.blocks * E::COLUMNS)
             && holds(self.sums.len(), self.sums_stride, self.panels.len() / self.panel_bytes * S::LANES)
-            && self.blocks.end <= self.panel_bytes / size_of::<E::Block<S>>()
+            && self.blocks <= self.panel_bytes / size_of::<E::Block<S>>()
             && (self.panels.as_ptr().addr() | self.panel_bytes).is_multiple_of(align_of::<E::Block<S>>())
     }
 }

@@ -40,7 +40,7 @@ impl<E: Encoding, const ROWS: usize, const WIDTH: usize> Kernel for Tile<'_, '_,
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (blocks, place) = (self.product.blocks.len(), self.place);
+        let (blocks, place) = (self.product.blocks, self.place);
         let (stored, stride) = (self.product.sums.as_mut_ptr(), self.product.sums_stride);
         let stored = |row: usize, index: usize| {
             stored
@@ -87,8 +87,7 @@ struct Operands<S: Simd, E: Encoding, const WIDTH: usize> {
 impl<S: Simd, E: Encoding, const WIDTH: usize> Operands<S, E, WIDTH> {
     #[inline(always)]
     fn new(product: &Product, place: &Place<WIDTH>) -> Self {
-        let mut panels =
-            [product.panels.as_ptr().cast::<E::Block<S>>().wrapping_add(product.blocks.start); WIDTH];
+        let mut panels = [product.panels.as_ptr().cast::<E::Block<S>>(); WIDTH];
         for (panel, index) in panels.iter_mut().zip(&place.panels) {
             *panel = panel.wrapping_byte_add(index * product.panel_bytes);
         }

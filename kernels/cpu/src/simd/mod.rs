@@ -6,9 +6,10 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::slice;
 use std::sync::LazyLock;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 /// Vector instructions. A value of the type proves that this processor has them.
 pub trait Simd: Copy {
@@ -50,6 +51,18 @@ pub trait Simd: Copy {
         let sum = self.mul_add(self.widen_paired(a, 1), self.widen_paired(b, 1), sum);
         self.mul_add(self.widen_paired(a, 0), self.widen_paired(b, 0), sum)
     }
+}
+
+/// Converts each lane of a vector in memory. The compiler makes one instruction of each op of `convert`.
+#[inline(always)]
+pub fn map_lanes<A: Pod, B: Pod, From: Pod, To: Pod>(lanes: &From, convert: impl Fn(A) -> B) -> To {
+    let mut mapped: To = Zeroable::zeroed();
+    for (to, &from) in
+        cast_slice_mut(slice::from_mut(&mut mapped)).iter_mut().zip(cast_slice(slice::from_ref(lanes)))
+    {
+        *to = convert(from);
+    }
+    mapped
 }
 
 /// How plain loops compute `a * b + c`. Without an instruction for it, a fused one would be a slow call.

@@ -1,5 +1,7 @@
 //! `x · wᵀ` over weights that are packed into panels as they load.
 
+mod quantised;
+
 use std::ops::Range;
 
 use anyhow::Result;
@@ -8,13 +10,11 @@ use half::{bf16, f16};
 use ingot_ir::{DType, e4m3};
 use rayon::prelude::*;
 
+pub use self::quantised::Groups;
 pub use crate::panel::TILE_ROWS;
-use crate::panel::encoding::{Bf16Dots, Bf16Pairs, F16, F32, Fp8, Nibbles};
+use crate::panel::encoding::{Bf16Dots, Bf16Pairs, F16, F32};
 use crate::panel::{Product, tile_panels};
-use crate::{Buffer, InstructionSet, Strided, math, vectorised};
-
-/// How many panels go through their groups together: as many as the widest tile has.
-const GROUP_PANELS: usize = 8;
+use crate::{Buffer, InstructionSet, Strided};
 
 /// Fills bytes with a range of a matrix's rows, row-major and in the matrix's type.
 pub type ReadRows<'a> = dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Sync + 'a;
@@ -34,6 +34,7 @@ impl Packing {
     pub fn new(instructions: InstructionSet, dtype: DType, rows: usize, cols: usize) -> Self {
         let block_cols = match dtype {
             DType::BF16 => 2,
+            DType::E4M3 => 4,
             DType::U4 => 8,
             _ => 1,
         };
@@ -79,15 +80,6 @@ impl Packing {
     }
 }
 
-/// The scales and zeros of a matrix of codes, which have a column for each `size` of its own.
-#[derive(Clone, Copy)]
-pub struct Groups<'a> {
-    /// A multiple of [`Packing::block_cols`].
-    pub size: usize,
-    pub scales: &'a PackedMatrix,
-    pub zeros: Option<&'a PackedMatrix>,
-}
-
 pub struct PackedMatrix {
     packing: Packing,
     panels: Buffer,
@@ -108,7 +100,6 @@ impl PackedMatrix {
                 pad_rows(bytes, row_bytes, padded_bytes);
             }
             match packing.bytes_of(block_cols) {
-                1 => transpose::<u8>(bytes, panel_rows, panel),
                 2 => transpose::<u16>(cast_slice(bytes), panel_rows, cast_slice_mut(panel)),
                 _ => transpose::<u32>(cast_slice(bytes), panel_rows, cast_slice_mut(panel)),
             }
@@ -123,70 +114,27 @@ impl PackedMatrix {
         let panel = self.panels_of(self.packing.whole_panels(row..row + 1));
         for (col, out) in (first..).zip(out) {
             let at = (col / block_cols * panel_rows + row % panel_rows) * block_cols + col % block_cols;
-            *out = element(dtype, panel, at);
-        }
-    }
-
-    /// Unpacks a column of whole panels.
-    fn read_column(&self, col: usize, rows: Range<usize>, out: &mut [f32]) {
-        let packing @ Packing { dtype, panel_rows, block_cols, .. } = self.packing;
-        let first = col / block_cols * panel_rows * block_cols + col % block_cols;
-        for (panel, out) in
-            self.panels_of(rows).chunks_exact(packing.panel_bytes()).zip(out.chunks_exact_mut(panel_rows))
-        {
-            out.iter_mut()
-                .enumerate()
-                .for_each(|(lane, out)| *out = element(dtype, panel, first + lane * block_cols));
+            *out = match dtype {
+                DType::BF16 => cast_slice::<_, bf16>(panel)[at].to_f32(),
+                DType::F16 => cast_slice::<_, f16>(panel)[at].to_f32(),
+                DType::F32 | DType::I32 => cast_slice(panel)[at],
+                DType::E4M3 => e4m3::decode(panel[at]),
+                DType::U4 => {
+                    (cast_slice::<_, u32>(panel)[at / 8] >> (4 * DType::NIBBLES[at % 8]) & 15) as f32
+                }
+            };
         }
     }
 
     /// Multiplies some of this matrix's [whole panels](Packing::whole_panels) by as many rows of `x` as
     /// `sums` has room for.
     pub fn multiply(&self, x: Strided, rows: Range<usize>, sums: &mut [f32]) {
-        self.multiply_columns(x, rows, 0..self.packing.input_cols(), sums);
-    }
-
-    /// [`Self::multiply`] for codes. Each group is multiplied as it is stored, and only its sums are scaled.
-    pub fn multiply_groups(&self, x: Strided, rows: Range<usize>, groups: Groups, sums: &mut [f32]) {
-        let (x_rows, depth, most) =
-            (sums.len() / rows.len(), self.packing.cols, GROUP_PANELS * self.packing.panel_rows);
-        let columns = || (0..depth).step_by(groups.size).map(|first| first..depth.min(first + groups.size));
-        let total = |row, cols| math::reduce(x.get(row, cols), 0.0, |x| x, |a, b| a + b);
-        let totals: Vec<f32> =
-            columns().flat_map(|cols| (0..x_rows).map(move |row| total(row, cols.clone()))).collect();
-        let centre = Nibbles::CENTRE as f32;
-        let (mut partial, mut scales, mut zeros) =
-            (vec![0.0; x_rows * most], vec![0.0; most], vec![centre; most]);
-        sums.fill(0.0);
-        for first in rows.clone().step_by(most) {
-            let own = first..rows.end.min(first + most);
-            let partial = &mut partial[..x_rows * own.len()];
-            for ((group, cols), totals) in columns().enumerate().zip(totals.chunks_exact(x_rows)) {
-                self.multiply_columns(x.skip(0, cols.start), own.clone(), cols, partial);
-                groups.scales.read_column(group, own.clone(), &mut scales);
-                groups.zeros.inspect(|stored| stored.read_column(group, own.clone(), &mut zeros));
-                let each_row =
-                    sums.chunks_exact_mut(rows.len()).zip(partial.chunks_exact(own.len())).zip(totals);
-                vectorised!(for ((sums, partial), total) in each_row {
-                    let factors = scales.iter().zip(&zeros);
-                    for ((sum, partial), (scale, zero)) in
-                        sums[first - rows.start..].iter_mut().zip(partial).zip(factors)
-                    {
-                        *sum += scale * (partial - (zero - centre) * total);
-                    }
-                });
-            }
-        }
-    }
-
-    /// `x` starts with the first of `cols`.
-    fn multiply_columns(&self, x: Strided, rows: Range<usize>, cols: Range<usize>, sums: &mut [f32]) {
         let packing @ Packing { instructions, dtype, block_cols, .. } = self.packing;
         let x_rows = sums.len() / rows.len();
         let product = Product {
             x,
             rows: x_rows,
-            blocks: cols.start / block_cols..cols.end / block_cols,
+            blocks: packing.input_cols() / block_cols,
             panels: self.panels_of(rows.clone()),
             panel_bytes: packing.panel_bytes(),
             // With less arithmetic between loads, the processor's own prefetcher does better.
@@ -199,8 +147,7 @@ impl PackedMatrix {
             DType::BF16 if packing.input_type() == DType::BF16 => product.run::<Bf16Dots>(instructions),
             DType::BF16 => product.run::<Bf16Pairs>(instructions),
             DType::F16 => product.run::<F16>(instructions),
-            DType::E4M3 => product.run::<Fp8>(instructions),
-            DType::U4 => product.run::<Nibbles>(instructions),
+            DType::E4M3 | DType::U4 => self.multiply_codes(x, rows, None, product.sums),
             DType::F32 | DType::I32 => product.run::<F32>(instructions),
         }
     }
@@ -208,17 +155,6 @@ impl PackedMatrix {
     fn panels_of(&self, rows: Range<usize>) -> &[u8] {
         let offset = |row: usize| row / self.packing.panel_rows * self.packing.panel_bytes();
         self.panels.get(offset(rows.start)..offset(rows.end))
-    }
-}
-
-#[inline(always)]
-fn element(dtype: DType, panel: &[u8], at: usize) -> f32 {
-    match dtype {
-        DType::BF16 => cast_slice::<_, bf16>(panel)[at].to_f32(),
-        DType::F16 => cast_slice::<_, f16>(panel)[at].to_f32(),
-        DType::F32 | DType::I32 => cast_slice(panel)[at],
-        DType::E4M3 => e4m3::decode(panel[at]),
-        DType::U4 => (cast_slice::<_, u32>(panel)[at / 8] >> (4 * DType::NIBBLES[at % 8]) & 15) as f32,
     }
 }
 
