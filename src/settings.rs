@@ -86,6 +86,7 @@ pub fn quantise(config: &mut Config, flags: &CompileOptions, compiled: Option<&S
         .map(|method| method.trim_end_matches("_marlin"));
     let quantisation = &mut config.quantisation;
     match (asked, quantisation.method.as_deref()) {
+        (Some("moe_wna16"), Some("awq" | "gptq")) => {}
         (Some(asked), Some(own)) => {
             ensure!(asked == own, "--quantization is {asked}, but the checkpoint's is {own}")
         }

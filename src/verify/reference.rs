@@ -111,6 +111,14 @@ impl<'a> Reference<'a> {
             Some(_) if node.op == Op::Linear => {
                 compute(|x| &x.exact).map(|product| [product.clone(), product])
             }
+            Some(scores) if let Op::Route { top, .. } = node.op => {
+                let upset = scores
+                    .exact
+                    .iter()
+                    .zip(&scores.rounded)
+                    .map(|(exact, rounded)| upset(exact, rounded, top));
+                Ok([compute(|x| &x.exact)?, self.apply(node, widened(node.ty), vec![upset.collect()])])
+            }
             _ => Ok([compute(|x| &x.exact)?, compute(|x| &x.rounded)?]),
         }
     }
@@ -220,6 +228,19 @@ fn interpret(function: Function, arguments: Vec<Matrix>, tokens: &[Token]) -> Ma
     Interpreter::new(&Module::from(function), |name, _| named[name].take()).step(tokens).remove(0)
 }
 
+/// A router's rounded scores, in which the first expert left out beats the last one chosen if rounding could make it.
+fn upset(exact: &[f32], rounded: &[f32], top: usize) -> Vec<f32> {
+    let ranked = (0..exact.len()).sorted_by(|&a, &b| exact[b].total_cmp(&exact[a]));
+    let noise = exact.iter().zip(rounded).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+    let mut scores = rounded.to_vec();
+    if let Some((chosen, next)) = ranked.skip(top - 1).next_tuple()
+        && exact[chosen] - exact[next] < 2.0 * noise
+    {
+        (scores[chosen], scores[next]) = (exact[next], exact[chosen].next_up());
+    }
+    scores
+}
+
 fn widened(ty: Type) -> Type {
     if matches!(ty.dtype, DType::BF16 | DType::F16) { Type { dtype: DType::F32, ..ty } } else { ty }
 }
@@ -276,5 +297,18 @@ impl Deviation {
 impl Display for Deviation {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "{:.1e} ({:.1e} allowed)", self.error, self.allowed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::upset;
+
+    #[test]
+    fn only_a_tie_within_rounding_is_upset() {
+        let scores = upset(&[3.0, 1.0, 1.01], &[3.02, 1.0, 1.01], 2);
+        assert!(scores[1] > scores[2]);
+        assert_eq!(upset(&[3.0, 1.0, 1.5], &[3.02, 1.0, 1.5], 2), [3.02, 1.0, 1.5]);
+        assert_eq!(upset(&[1.0, 1.0], &[1.0, 1.0], 1), [1.0, 1.0]);
     }
 }

@@ -24,7 +24,10 @@ fn an_artifact_keeps_what_its_flags_quantised() {
 #[test]
 fn a_method_must_be_the_checkpoints_own() {
     let sandbox = Sandbox::with("tiny-awq");
-    assert_eq!(sandbox.generate("model --quantization awq_marlin").stdout, sandbox.generate("model").stdout);
+    let plain = sandbox.generate("model").stdout;
+    for kernel in ["awq_marlin", "moe_wna16"] {
+        assert_eq!(sandbox.generate(&format!("model --quantization {kernel}")).stdout, plain);
+    }
     sandbox.refuses(&generate("model --quantization fp8"), "the checkpoint's is awq");
     sandbox.configure("model", "quantization_config", json!(null));
     sandbox.refuses(&generate("model --quantization awq"), "needs a checkpoint that has it");

@@ -64,7 +64,7 @@ impl Experts {
         let Routing { experts, slots, width, .. } = self.routing;
         ensure!(
             product.width == slots * width,
-            "on a GPU each result of `experts` must come from whole stacks"
+            "on a GPU each result of `experts` must come from whole stacks, so a mixture needs the `fuse` pass"
         );
         let taps = product.taps.iter().map(|tap| tap / slots * experts).collect();
         Ok(Footprint { taps, width, ..product.clone() })

@@ -57,7 +57,8 @@ impl<'t> Scope<'t> {
 
     /// Of stacked modules, the first speaks for all.
     fn scheme(&self) -> Option<Scheme> {
-        self.config.quantisation.scheme(&stacked::names(self.name())[0])
+        let (_, name) = stacked::names(self.name());
+        self.config.quantisation.scheme(&name(0))
     }
 
     fn storage(&self) -> Option<Storage> {

@@ -87,6 +87,12 @@ impl Checkpoint {
         found.with_context(|| format!("the checkpoint has no `g_idx` beside `{name}`"))
     }
 
+    /// How many scales a row of this module has. Their shape is checked against the config.
+    fn group_count(&self, module: &str) -> Option<usize> {
+        let shape = |leaf| self.tensors.get(&format!("{module}.{leaf}")).map(|scales| &scales.shape);
+        shape("scales").and_then(|shape| shape.first()).or_else(|| shape("weight_scale")?.last()).copied()
+    }
+
     /// Projections of one input permute it once, by the groups of one of them, which is `wanted`. Returns the
     /// name of this tensor's own groups, if they are the same.
     fn shared_groups(&self, name: &str, wanted: &BTreeSet<String>) -> Result<String> {
@@ -119,6 +125,9 @@ impl Checkpoint {
             sorted.extend(matches!(view, View::Sorted(_)).then(|| key(name)));
             wanted.insert(key(name));
         }
+        let mut groups =
+            self.tensors.iter().filter(|(name, _)| GROUPS.iter().any(|leaf| name.ends_with(leaf)));
+        groups.try_for_each(|(name, tensor)| check_groups(tensor, self.group_count(parent(name))))?;
         let shared: Vec<String> =
             sorted.iter().map(|name| self.shared_groups(name, &wanted)).collect::<Result<_>>()?;
         wanted.extend(shared);
@@ -171,6 +180,28 @@ fn is_extra(name: &str) -> bool {
         || VISION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
+fn group_of_each_column(tensor: &Stored) -> impl Iterator<Item = i32> {
+    tensor.bytes().as_chunks().0.iter().copied().map(i32::from_le_bytes)
+}
+
+/// Kernels take a column's group from its place, so all groups but the last must be full.
+fn check_groups(tensor: &Stored, count: Option<usize>) -> Result<()> {
+    // compressed-tensors marks an order that was never set with -1.
+    if group_of_each_column(tensor).all(|group| group == -1) {
+        return Ok(());
+    }
+    let (name, mut groups) = (&tensor.name, Vec::from_iter(group_of_each_column(tensor)));
+    groups.sort_unstable();
+    let size = groups.partition_point(|&group| group == 0).max(1);
+    let is_even = groups.chunks(size).zip(0..).all(|(columns, group)| columns.iter().all(|&it| it == group));
+    ensure!(is_even, "the groups in `{name}` differ in size");
+    ensure!(
+        count.is_none_or(|count| count == groups.len().div_ceil(size)),
+        "`{name}` has groups of {size}, which is not the config's `group_size`"
+    );
+    Ok(())
+}
+
 /// Quantisers also store tensors that their config implies. One that says something else would change results.
 fn check_neutral(tensor: &Stored) -> Result<()> {
     let (name, bytes) = (&tensor.name, tensor.bytes());
@@ -183,7 +214,7 @@ fn check_neutral(tensor: &Stored) -> Result<()> {
             "the config says that quantisation is symmetric, but `{name}` says otherwise"
         ),
         leaf if GROUPS.contains(&leaf) => ensure!(
-            bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes).is_sorted(),
+            group_of_each_column(tensor).is_sorted(),
             "`{name}` scatters its groups, although the config says that none does"
         ),
         _ => bail!("the model has no use for the checkpoint's tensor `{name}`"),

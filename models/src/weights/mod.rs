@@ -66,9 +66,9 @@ impl Weights {
     /// Names the first tensor that is missing, misshapen or of no use to these recipes.
     pub fn check(&self, recipes: &[Recipe]) -> Result<()> {
         let Origin::Checkpoint(checkpoint) = &self.0 else { return Ok(()) };
-        checkpoint.check(
-            recipes.iter().flat_map(|recipe| self.parts(recipe).into_iter().map(|part| (part, recipe.ty))),
-        )
+        checkpoint.check(recipes.iter().flat_map(|recipe| {
+            self.parts(recipe, 0..usize::MAX).into_iter().map(|(_, part)| (part, recipe.ty))
+        }))
     }
 
     /// Whether the checkpoint stores an LM head beside its embeddings, and the two differ.
@@ -88,25 +88,30 @@ impl Weights {
             let values: Vec<f32> = table.iter().skip(rows.start * ty.cols).map(|value| value.get()).collect();
             encode(ty.dtype, &values, into);
         }
-        let mut first = 0;
-        for part in &self.parts(recipe) {
+        for (first, part) in self.parts(recipe, rows.clone()) {
             let (start, end) = (rows.start.max(first), rows.end.min(first + part.rows));
-            if start < end {
-                let into =
-                    &mut into[(start - rows.start) * ty.row_bytes()..(end - rows.start) * ty.row_bytes()];
-                self.read_part(part, ty, start - first..end - first, into)?;
-            }
-            first += part.rows;
+            let into = &mut into[(start - rows.start) * ty.row_bytes()..(end - rows.start) * ty.row_bytes()];
+            self.read_part(&part, ty, start - first..end - first, into)?;
         }
         Ok(())
     }
 
-    fn parts(&self, recipe: &Recipe) -> Vec<Part> {
-        match (&recipe.source, &self.0) {
-            (Source::Stack(parts), Origin::Checkpoint(_)) => parts.iter().flat_map(stacked::parts).collect(),
-            (Source::Stack(parts), _) => parts.clone(),
-            (Source::Table(_), _) => Vec::new(),
+    /// The tensors that hold these rows of a recipe, each after the row at which it starts.
+    fn parts(&self, recipe: &Recipe, rows: Range<usize>) -> Vec<(usize, Part)> {
+        let (mut found, mut first) = (Vec::new(), 0);
+        let Source::Stack(parts) = &recipe.source else { return found };
+        for part in parts {
+            let within = rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(part.rows);
+            match self.0 {
+                _ if within.is_empty() => {}
+                Origin::Checkpoint(_) => {
+                    found.extend(stacked::parts(part, within).map(|(row, part)| (first + row, part)));
+                }
+                _ => found.push((first, part.clone())),
+            }
+            first += part.rows;
         }
+        found
     }
 
     fn read_part(&self, part: &Part, ty: Type, rows: Range<usize>, into: &mut [u8]) -> Result<()> {

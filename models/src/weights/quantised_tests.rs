@@ -109,6 +109,21 @@ fn scattered_groups_are_brought_together() {
 }
 
 #[test]
+fn groups_must_be_as_many_as_the_scales() {
+    let check = |groups: [u32; 4]| {
+        let scales = ("a.scales", Dtype::BF16, &[2, 1][..], bytes(DType::BF16, &[1., 2.]));
+        open(&[scales, ("a.g_idx", Dtype::I32, &[4], words(&groups))]).check(&[stack(
+            DType::F32,
+            2,
+            &[(&View::Transposed.of("a.scales"), 1)],
+        )])
+    };
+    check([0, 0, 1, 1]).unwrap();
+    assert_refused(check([0; 4]), "`a.g_idx` has groups of 4");
+    assert_refused(check([0, 1, 1, 1]), "`a.g_idx` differ in size");
+}
+
+#[test]
 fn a_row_of_zeros_quantises_to_zeros() {
     let weights = open(&[("w", Dtype::BF16, &[2, 2], bytes(DType::BF16, &[0., 0., -896., 7.]))]);
     assert_eq!(

@@ -1,5 +1,7 @@
 //! One weight made of the same tensor of many numbered modules, such as `experts.{128}.up_proj.weight`.
 
+use std::ops::Range;
+
 use ingot_ir::plan::Part;
 
 use super::stored::Stored;
@@ -10,22 +12,26 @@ pub fn children(count: usize) -> String {
     format!("{{{count}}}")
 }
 
-/// The names that this one stands for. Any other name stands for itself.
-pub fn names(name: &str) -> Vec<String> {
-    let expand = || {
+/// How many names this one stands for, and each by its number. Any other name stands for itself.
+pub fn names(name: &str) -> (usize, impl Fn(usize) -> String) {
+    let parse = || {
         let (before, rest) = name.split_once('{')?;
         let (count, after) = rest.split_once('}')?;
-        let count: u16 = count.parse().ok().filter(|&count| count > 0)?;
-        Some((0..count).map(|index| format!("{before}{index}{after}")).collect())
+        Some((before, count.parse::<u16>().ok().filter(|&count| count > 0)?, after))
     };
-    expand().unwrap_or_else(|| vec![name.to_owned()])
+    let pattern = parse();
+    let numbered = move |index| {
+        pattern.map_or_else(|| name.to_owned(), |(before, _, after)| format!("{before}{index}{after}"))
+    };
+    (pattern.map_or(1, |(_, count, _)| count.into()), numbered)
 }
 
-/// The tensors of a checkpoint that make up a part.
-pub fn parts(part: &Part) -> impl Iterator<Item = Part> + use<> {
-    let names = names(&part.name);
-    let rows = part.rows / names.len();
-    names.into_iter().map(move |name| Part { name, rows })
+/// The tensors of a checkpoint that hold these rows of a part, each after the part's row at which it starts.
+pub fn parts(part: &Part, rows: Range<usize>) -> impl Iterator<Item = (usize, Part)> {
+    let (count, name) = names(&part.name);
+    let height = (part.rows / count).max(1);
+    let reached = rows.start / height..rows.end.div_ceil(height).min(count);
+    reached.map(move |index| (index * height, Part { name: name(index), rows: height }))
 }
 
 /// Splits a tensor that holds all of a layer's experts, as transformers 5 can save them, into each one's

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use ingot_ir::{DType, Type, e4m3};
 
 use super::elements::encode;
@@ -85,9 +85,6 @@ impl<'a> Viewed<'a> {
 fn group_order(groups: &Stored, cols: usize) -> Result<Vec<usize>> {
     let (of, mut order) = (groups.matrix(1, cols, DType::I32)?, Vec::from_iter(0..cols));
     order.sort_by_cached_key(|&col| of.word(0, col));
-    let size = order.iter().take_while(|&&col| of.word(0, col) == 0).count().max(1);
-    let is_even = order.iter().enumerate().all(|(place, &col)| of.word(0, col) as usize == place / size);
-    ensure!(is_even, "the groups in `{}` differ in size", groups.name);
     Ok(order)
 }
 
