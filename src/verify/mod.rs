@@ -8,17 +8,21 @@
 mod kernel;
 mod reference;
 mod reproducer;
+mod routes;
 mod script;
 mod segments;
 mod subject;
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use anyhow::Result;
+use ingot_ir::interpret::Matrix;
 use ingot_ir::launch::DeviceCode;
-use ingot_ir::{Bucket, Module, Plan};
+use ingot_ir::{Bucket, Module, Op, Plan};
 use ingot_runtime::inspect::Inspect;
 use ingot_runtime::step::{PoolOptions, Step};
+use itertools::Itertools;
 
 pub(crate) use self::kernel::Snapshot;
 pub use self::reference::Deviation;
@@ -94,7 +98,7 @@ impl Subject {
         start: impl FnOnce(Plan, Option<DeviceCode>, PoolOptions) -> Result<Box<dyn Inspect>>,
     ) -> Result<Report> {
         let script = Script::new(&self.plan, self.context, self.code.is_some(), options.context);
-        let Segmented { plan, code, buckets } =
+        let Segmented { plan, code, buckets, routing } =
             Segmented::new(self, script.filling_bucket, options.every_call);
         let executor = timed("loaded the model", || start(plan, code, script.pool()))?;
         let mut checker = Checker { subject: self, script: &script, executor };
@@ -117,8 +121,8 @@ impl Subject {
             }
         }
         if let Some(traced) = self.traced.as_ref().filter(|_| !options.kernels_only) {
-            let expected = timed("interpreted the model", || checker.interpret(traced))?;
-            report.fault = timed("checked the logits", || checker.logits(&expected, &mut report.buckets))?;
+            report.fault =
+                timed("checked the logits", || checker.logits(traced, &routing, &mut report.buckets))?;
         }
         Ok(report)
     }
@@ -163,22 +167,54 @@ impl Checker<'_> {
         Ok(Ok(deviations))
     }
 
+    /// For each router in turn, the experts that a bucket chooses for the probe's tokens.
+    fn experts_taken(&mut self, bucket: usize, segments: &[Segment]) -> Result<Vec<Matrix>> {
+        let (plan, mut taken) = (&self.subject.plan, BTreeMap::<usize, Matrix>::new());
+        for (step, segment) in self.script.probe(bucket).iter().cartesian_product(segments) {
+            self.run(&Step { bucket: segment.schedule, ..step.clone() })?;
+            if let Some(call) = segment.checked_call
+                && let Some(place) = routes::made_by(plan, &plan.schedules[bucket].calls[call])
+            {
+                let experts = routes::read(self.executor.as_ref(), place, step.tokens.len())?;
+                taken.entry(call).or_default().extend(experts);
+            }
+        }
+        Ok(taken.into_values().collect())
+    }
+
     /// The logits of each token of the probe.
-    fn interpret(&self, traced: &Module) -> Result<Expected> {
+    fn interpret(&self, traced: &Module, taken: Vec<Matrix>) -> Result<Expected> {
         let (main, tokens) = (traced.inlined(), self.script.probe_tokens());
-        let reference = Reference::new(&main, &self.subject.weights, &tokens);
+        let mut reference = Reference::new(&main, &self.subject.weights, &tokens);
+        let routers = main.nodes().filter(|(_, node)| matches!(node.op, Op::Route { .. }));
+        reference.taken = routers.map(|(value, _)| value).zip(taken).collect();
         Ok(reference.evaluate(&main.results)?.remove(0))
     }
 
     /// Leaves in `buckets` only those that pass.
-    fn logits(&mut self, expected: &Expected, buckets: &mut Vec<Passed>) -> Result<Option<Fault>> {
-        for index in 0..buckets.len() {
+    fn logits(
+        &mut self,
+        traced: &Module,
+        routing: &[Vec<Segment>],
+        buckets: &mut Vec<Passed>,
+    ) -> Result<Option<Fault>> {
+        let mut interpreted = Vec::new();
+        for (index, segments) in routing.iter().enumerate() {
             let mut logits = Vec::new();
             for step in self.script.probe(index) {
                 self.run(&step)?;
                 logits.extend(self.executor.logits()?);
             }
-            let deviation = expected.deviation_of_logits(&logits);
+            // Interpreting is slow, and only a bucket that chooses other experts needs it again.
+            let compare = |expected: &Expected| expected.deviation_of_logits(&logits);
+            let deviation = match interpreted.iter().map(compare).find(Deviation::is_allowed) {
+                Some(deviation) => deviation,
+                None => {
+                    let taken = self.experts_taken(index, segments)?;
+                    let expected = timed("interpreted the model", || self.interpret(traced, taken))?;
+                    compare(interpreted.push_mut(expected))
+                }
+            };
             if !deviation.is_allowed() {
                 let bucket = buckets[index].bucket;
                 buckets.truncate(index);

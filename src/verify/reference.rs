@@ -12,8 +12,10 @@ use ingot_ir::interpret::{Interpreter, Matrix, Token, relative_error};
 use ingot_ir::plan::{Part, Recipe, Source};
 use ingot_ir::{DType, Function, Module, Node, Op, Reduce, Type, Value};
 use ingot_models::{Weights, decode};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use rayon::prelude::*;
+
+use super::routes;
 
 /// About how many of a weight's elements one thread holds.
 const SLAB_ELEMENTS: usize = 1 << 19;
@@ -31,6 +33,8 @@ pub struct Reference<'a> {
     tokens: &'a [Token],
     /// By parameter. A function with caches of its own must be given whole sequences.
     pub operands: BTreeMap<Value, Operand>,
+    /// By `route` op: the experts that an executor chose for each token.
+    pub taken: BTreeMap<Value, Matrix>,
 }
 
 pub enum Operand {
@@ -59,7 +63,7 @@ pub struct Deviation {
 
 impl<'a> Reference<'a> {
     pub fn new(function: &'a Function, weights: &'a Weights, tokens: &'a [Token]) -> Self {
-        Self { function, weights, tokens, operands: BTreeMap::new() }
+        Self { function, weights, tokens, operands: BTreeMap::new(), taken: BTreeMap::new() }
     }
 
     /// Of an `append`, gives the rows that it appends.
@@ -111,13 +115,10 @@ impl<'a> Reference<'a> {
             Some(_) if node.op == Op::Linear => {
                 compute(|x| &x.exact).map(|product| [product.clone(), product])
             }
-            Some(scores) if let Op::Route { top, .. } = node.op => {
-                let upset = scores
-                    .exact
-                    .iter()
-                    .zip(&scores.rounded)
-                    .map(|(exact, rounded)| upset(exact, rounded, top));
-                Ok([compute(|x| &x.exact)?, self.apply(node, widened(node.ty), vec![upset.collect()])])
+            Some(scores)
+                if let (Op::Route { normalise, .. }, Some(taken)) = (&node.op, self.taken.get(&value)) =>
+            {
+                Ok(scores.routed(taken, *normalise))
             }
             _ => Ok([compute(|x| &x.exact)?, compute(|x| &x.rounded)?]),
         }
@@ -228,19 +229,6 @@ fn interpret(function: Function, arguments: Vec<Matrix>, tokens: &[Token]) -> Ma
     Interpreter::new(&Module::from(function), |name, _| named[name].take()).step(tokens).remove(0)
 }
 
-/// A router's rounded scores, in which the first expert left out beats the last one chosen if rounding could make it.
-fn upset(exact: &[f32], rounded: &[f32], top: usize) -> Vec<f32> {
-    let ranked = (0..exact.len()).sorted_by(|&a, &b| exact[b].total_cmp(&exact[a]));
-    let noise = exact.iter().zip(rounded).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
-    let mut scores = rounded.to_vec();
-    if let Some((chosen, next)) = ranked.skip(top - 1).next_tuple()
-        && exact[chosen] - exact[next] < 2.0 * noise
-    {
-        (scores[chosen], scores[next]) = (exact[next], exact[chosen].next_up());
-    }
-    scores
-}
-
 fn widened(ty: Type) -> Type {
     if matches!(ty.dtype, DType::BF16 | DType::F16) { Type { dtype: DType::F32, ..ty } } else { ty }
 }
@@ -257,6 +245,22 @@ impl Operand {
 }
 
 impl Expected {
+    /// Routes both versions of these scores alike, and as `taken` wherever rounding could explain that.
+    fn routed(&self, taken: &Matrix, normalise: bool) -> [Matrix; 2] {
+        let choose = |(exact, rounded, taken): (&Vec<f32>, &Vec<f32>, &Vec<f32>)| {
+            let noise = exact.iter().zip(rounded).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+            routes::choose(exact, taken, SLACK as f32 * noise + LEAST_ALLOWED as f32)
+        };
+        let chosen = izip!(&self.exact, &self.rounded, taken).map(choose).collect_vec();
+        [&self.exact, &self.rounded].map(|scores| {
+            chosen
+                .iter()
+                .zip(scores)
+                .map(|(experts, scores)| routes::to(experts, scores, normalise))
+                .collect()
+        })
+    }
+
     /// A shift of a row of logits changes no probability, but would hide or swell its error.
     pub fn deviation_of_logits(&self, actual: &Matrix) -> Deviation {
         let centred = |rows: &Matrix| -> Matrix {
@@ -297,18 +301,5 @@ impl Deviation {
 impl Display for Deviation {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "{:.1e} ({:.1e} allowed)", self.error, self.allowed)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::upset;
-
-    #[test]
-    fn only_a_tie_within_rounding_is_upset() {
-        let scores = upset(&[3.0, 1.0, 1.01], &[3.02, 1.0, 1.01], 2);
-        assert!(scores[1] > scores[2]);
-        assert_eq!(upset(&[3.0, 1.0, 1.5], &[3.02, 1.0, 1.5], 2), [3.02, 1.0, 1.5]);
-        assert_eq!(upset(&[1.0, 1.0], &[1.0, 1.0], 1), [1.0, 1.0]);
     }
 }

@@ -6,8 +6,9 @@
 use ingot_ir::Plan;
 use ingot_ir::launch::DeviceCode;
 use ingot_ir::plan::Schedule;
+use itertools::Itertools;
 
-use super::Subject;
+use super::{Subject, routes};
 
 pub struct Segment {
     /// In [`Segmented::plan`].
@@ -22,14 +23,16 @@ pub struct Segmented {
     pub code: Option<DeviceCode>,
     /// The segments of each of the subject's schedules. One with no kernel of its own has none.
     pub buckets: Vec<Vec<Segment>>,
+    /// The same schedules, cut after each call that chooses experts.
+    pub routing: Vec<Vec<Segment>>,
 }
 
 impl Segmented {
     /// A kernel that several schedules share is checked in `first`, or else in the earliest.
     pub fn new(subject: &Subject, first: usize, every_call: bool) -> Self {
         let count = subject.plan.schedules.len();
-        let buckets = (0..count).map(|_| Vec::new()).collect();
-        let mut segmented = Self { plan: subject.plan.clone(), code: subject.code.clone(), buckets };
+        let [buckets, routing] = [(); 2].map(|()| (0..count).map(|_| Vec::new()).collect());
+        let mut segmented = Self { plan: subject.plan.clone(), code: subject.code.clone(), buckets, routing };
         // A step whose sequences share a prefix would move to another schedule.
         for code in segmented.code.iter_mut().flat_map(|code| &mut code.schedules) {
             code.attention.least_shared_tokens = None;
@@ -47,23 +50,26 @@ impl Segmented {
                 is_new || every_call
             };
             let checked: Vec<usize> = (0..calls.len()).filter(is_checked).collect();
-            segmented.cut(index, &checked);
+            segmented.buckets[index] = segmented.cut(index, &checked);
+            let routers = calls.iter().positions(|call| routes::made_by(&subject.plan, call).is_some());
+            segmented.routing[index] = segmented.cut(index, &routers.collect_vec());
         }
         segmented
     }
 
-    fn cut(&mut self, index: usize, checked: &[usize]) {
+    fn cut(&mut self, index: usize, checked: &[usize]) -> Vec<Segment> {
         let whole = self.plan.schedules[index].clone();
         let rest = checked.last().filter(|&last| last + 1 < whole.calls.len()).map(|_| None);
-        let mut start = 0;
+        let (mut segments, mut start) = (Vec::new(), 0);
         for checked_call in checked.iter().copied().map(Some).chain(rest) {
             let end = checked_call.map_or(whole.calls.len(), |call| call + 1);
-            self.buckets[index].push(Segment { schedule: self.plan.schedules.len(), checked_call });
+            segments.push(Segment { schedule: self.plan.schedules.len(), checked_call });
             self.plan.schedules.push(Schedule { calls: whole.calls[start..end].to_vec(), ..whole });
             if let Some(code) = &mut self.code {
                 code.schedules.push(code.schedules[index].clone());
             }
             start = end;
         }
+        segments
     }
 }

@@ -8,7 +8,7 @@ use ingot::ir::{Function, Plan};
 use ingot::runtime::artifact::Artifact;
 use ingot::runtime::cpu::CpuExecutor;
 use ingot::verify::{Fault, Subject, VerifyOptions};
-use ingot::{BUILD, Device, ModelOptions};
+use ingot::{BUILD, Device, LoadFormat, ModelOptions};
 use serde_json::json;
 
 use crate::{FIXTURES, Sandbox};
@@ -90,6 +90,24 @@ fn every_family_agrees() {
         let report = subject.verify(VerifyOptions::default()).unwrap();
         assert!(report.fault.is_none(), "{family}: {report:?}");
         assert!(report.buckets.iter().all(|bucket| bucket.calls > 0 && bucket.logits.is_some()));
+    }
+}
+
+#[test]
+fn near_ties_between_experts_neither_fail_nor_widen_the_bound() {
+    let sandbox = Sandbox::with("tiny-qwen3-moe");
+    sandbox.configure("model", "num_local_experts", json!(128));
+    sandbox.configure("model", "num_experts_per_tok", json!(8));
+    for theta in 2..10 {
+        sandbox.configure("model", "rope_parameters", json!({"rope_theta": theta}));
+        let mut options = ModelOptions {
+            device: Device::Cpu,
+            ..ModelOptions::new(sandbox.path("model").to_str().unwrap())
+        };
+        options.load_format = LoadFormat::Dummy;
+        let report = Subject::from_model(&options).unwrap().verify(VerifyOptions::default()).unwrap();
+        assert!(report.fault.is_none(), "{report:?}");
+        assert!(report.buckets.iter().all(|bucket| bucket.logits.unwrap().allowed < 0.06), "{report:?}");
     }
 }
 
