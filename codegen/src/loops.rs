@@ -6,7 +6,7 @@ use ingot_ir::launch::Launch;
 use ingot_ir::{Bucket, Function, Value};
 
 use crate::emit::{MOST_LANES, Purpose, indented, natural_width, row_function};
-use crate::program::{MainLoop, Program, Source, extent};
+use crate::program::{MainLoop, Program, Source};
 
 const THREADS: std::ops::RangeInclusive<usize> = 32..=512;
 
@@ -32,6 +32,6 @@ pub fn source(kernel: &Function, bucket: Bucket) -> Source {
         call: format!("loop_kernel<{threads}>"),
         declarations: String::new(),
         resident_blocks: 1,
-        launch: Launch { grid: [bucket.rows(extent(kernel)), 1], threads, cluster: 1, ..Launch::default() },
+        launch: Launch { grid: [bucket.rows(kernel.extent()), 1], threads, cluster: 1, ..Launch::default() },
     })
 }

@@ -62,7 +62,7 @@ impl<'a> Program<'a> {
     /// The same for a main loop whose blocks have another shape in each bucket.
     pub fn over_tiles(kernel: &'a Function, numerics: Numerics) -> Self {
         let mut program = Self::new(kernel);
-        let count = if extent(kernel) == Rows::Outputs { "outputs" } else { "tokens" };
+        let count = if kernel.extent() == Rows::Outputs { "outputs" } else { "tokens" };
         program.method("int rows(const Step& step)", [format!("return step.header->{count};")]);
 
         let mut calls = Vec::new();
@@ -156,11 +156,6 @@ impl<'a> Program<'a> {
         );
         Source { text, launch: Launch { entry, ..launch } }
     }
-}
-
-/// The rows that a kernel runs over.
-pub fn extent(kernel: &Function) -> Rows {
-    if kernel[kernel.results[0]].ty.rows == Rows::Outputs { Rows::Outputs } else { Rows::Tokens }
 }
 
 /// The reductions of whole rows that do not wait for the anchor.

@@ -20,6 +20,10 @@ pub enum Phase {
     Mixed,
 }
 
+impl Phase {
+    pub const ALL: [Self; 2] = [Self::Decode, Self::Mixed];
+}
+
 /// Caps on a step's run-time extents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Bucket {
@@ -36,6 +40,11 @@ impl Bucket {
 
     pub fn mixed(tokens: usize, outputs: usize) -> Self {
         Self { phase: Phase::Mixed, tokens, outputs: outputs.min(tokens) }
+    }
+
+    /// Whether this bucket has the phase and the tokens for every step of `other`.
+    pub fn covers(self, other: Self) -> bool {
+        self.phase >= other.phase && self.tokens >= other.tokens
     }
 
     /// The most rows that a step touches in a value. Of a cache, that counts only the appended ones.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::{Function, Op, Value};
+use crate::{Function, Op, Rows, Value};
 
 /// The most columns of a matmul's product that an epilogue may need side by side.
 pub const MAX_TILE_SPAN: usize = 128;
@@ -163,6 +163,12 @@ impl Function {
     /// The op of a fused kernel that a hand-written main loop computes.
     pub fn anchor(&self) -> Option<Value> {
         self.values().find(|&value| self[value].op.is_anchor())
+    }
+
+    /// The rows that a fused kernel runs over.
+    pub fn extent(&self) -> Rows {
+        let is_per_output = self.results.iter().any(|&result| self[result].ty.rows == Rows::Outputs);
+        if is_per_output { Rows::Outputs } else { Rows::Tokens }
     }
 
     /// `None` unless `matmul` is an `experts`.

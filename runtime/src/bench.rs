@@ -80,8 +80,7 @@ pub fn kernel_limit_ns(kernel: &Function, step: &Step, target: &Target) -> f64 {
 
 /// The rows of a step that a kernel runs over.
 pub fn rows(kernel: &Function, step: &Step) -> usize {
-    let is_per_output = kernel.results.iter().any(|&result| kernel[result].ty.rows == Rows::Outputs);
-    if is_per_output { step.outputs.len() } else { step.tokens.len() }
+    if kernel.extent() == Rows::Outputs { step.outputs.len() } else { step.tokens.len() }
 }
 
 /// What a kernel has to move and to multiply in a step.

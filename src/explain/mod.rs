@@ -108,8 +108,7 @@ pub fn explain(model: &ModelOptions, options: &ExplainOptions) -> Result<Explana
 fn shown_buckets(compilation: &Compilation, steps: &[Bucket]) -> Result<Vec<Bucket>> {
     let all = settings::pass_options(&compilation.settings)?.buckets;
     let running = |step: &Bucket| {
-        let able =
-            all.iter().copied().filter(|bucket| bucket.phase >= step.phase && bucket.tokens >= step.tokens);
+        let able = all.iter().copied().filter(|bucket| bucket.covers(*step));
         able.min().with_context(|| format!("no bucket can run {}", names::bucket(*step)))
     };
     if steps.is_empty() { Ok(all) } else { steps.iter().map(running).collect() }

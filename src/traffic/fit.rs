@@ -15,8 +15,6 @@ use crate::estimate::{Estimator, typical_step};
 use crate::timing::timed;
 use crate::{Compilation, settings};
 
-const PHASES: [Phase; 2] = [Phase::Decode, Phase::Mixed];
-
 /// The share of later steps that is taken to be spread over the usual sizes. It keeps a sample from the busiest
 /// hour from giving up every small bucket for next to nothing.
 const UNSEEN_SHARE: f64 = 0.01;
@@ -71,7 +69,7 @@ impl Compilation {
         let groups = timed("priced the buckets", || self.priced_groups(traffic, &options.buckets))?;
         let buckets = groups.cheapest(most).context("no buckets can run this traffic")?;
         [self.settings.cudagraph_capture_sizes, self.settings.mixed_sizes] =
-            PHASES.map(|phase| sizes(&buckets, phase).collect());
+            Phase::ALL.map(|phase| sizes(&buckets, phase).collect());
         Ok(Fit {
             steps: traffic.steps(),
             before: groups.forecast(options.buckets),
@@ -109,7 +107,7 @@ impl Compilation {
         groups.par_iter_mut().try_for_each(|(&smallest, group)| {
             let mean = (group.tokens + group.unseen * smallest.tokens as f64) / (group.steps + group.unseen);
             let step = typical_step(smallest, (mean.round() as usize).clamp(1, smallest.tokens))?;
-            let able = estimators.iter().filter(|estimator| covers(estimator.bucket, smallest));
+            let able = estimators.iter().filter(|estimator| estimator.bucket.covers(smallest));
             group.ns = able.map(|estimator| (estimator.bucket, estimator.step_ns(&step))).collect();
             // Different main loops' estimates are too rough to show that padding gains anything.
             let snug_ns = group.ns[&smallest];
@@ -123,7 +121,7 @@ impl Compilation {
 impl Groups {
     fn cheapest(&self, most: usize) -> Option<Vec<Bucket>> {
         let candidates =
-            PHASES.map(|phase| self.0.keys().copied().filter(|it| it.phase == phase).collect_vec());
+            Phase::ALL.map(|phase| self.0.keys().copied().filter(|it| it.phase == phase).collect_vec());
         let [decode, mixed] = candidates.each_ref().map(|candidates| {
             let costs = |(index, &bucket): (usize, &Bucket)| {
                 let held = candidates[..=index].iter().map(|smallest| &self.0[smallest]);
@@ -142,7 +140,7 @@ impl Groups {
 
     fn forecast(&self, buckets: Vec<Bucket>) -> Forecast {
         let sum = |measure: &dyn Fn(&Group, Bucket) -> f64| -> f64 {
-            let bucket_of = |smallest| buckets.iter().copied().filter(|&it| covers(it, smallest)).min();
+            let bucket_of = |smallest| buckets.iter().copied().filter(|it| it.covers(smallest)).min();
             self.0.iter().filter_map(|(&smallest, group)| Some(measure(group, bucket_of(smallest)?))).sum()
         };
         let padding = (1.0 - sum(&|group, _| group.tokens) / sum(&Group::rows)).max(0.0);
@@ -163,11 +161,6 @@ impl Group {
     fn rows(&self, bucket: Bucket) -> f64 {
         self.steps * bucket.tokens as f64
     }
-}
-
-/// Whether `bucket` can run every step that `other` can.
-fn covers(bucket: Bucket, other: Bucket) -> bool {
-    bucket.phase >= other.phase && bucket.tokens >= other.tokens
 }
 
 /// Tiles tell no closer sizes apart, and a little room keeps a slightly busier day in the same bucket.
@@ -193,7 +186,7 @@ impl Display for Forecast {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let (count, padding, ms) = (self.buckets.len(), 100.0 * self.padding, self.step_ns / 1e6);
         writeln!(f, "{count} buckets, {padding:.1}% padding, {ms:.3} ms a step")?;
-        PHASES
+        Phase::ALL
             .iter()
             .try_for_each(|&phase| writeln!(f, "  {phase:6} {}", sizes(&self.buckets, phase).join(" ")))
     }

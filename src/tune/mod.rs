@@ -67,8 +67,10 @@ impl Compilation {
 
     /// Takes up what earlier tuning found for this model on this card, unless there are tilings already.
     pub(crate) fn with_stored_tuning(mut self) -> Result<Self> {
-        let folder = self.tuning_folder()?;
+        // Naming the model's folder takes a trace, which a start with no tunings can spare.
         if self.settings.tilings.is_empty()
+            && tunings().exists()
+            && let folder = self.tuning_folder()?
             && folder.exists()
             && let Some(tuning) = self.present_card()?.and_then(|card| stored(&folder.join(file_name(&card))))
         {
@@ -83,7 +85,7 @@ impl Compilation {
     }
 
     fn tuning_folder(&self) -> Result<PathBuf> {
-        Ok(cache_dir().join("tuning").join(graph_digest(&self.trace()?)))
+        Ok(tunings().join(graph_digest(&self.trace()?)))
     }
 
     /// The name of this machine's GPU, if it is of the target's kind.
@@ -101,6 +103,10 @@ fn choose(tuned: &BTreeMap<String, String>, matmul: &Matmul, tilings: &[Tiling])
 /// Identifies a matmul by its shape, and by everything that is fused with it.
 fn key(matmul: &Matmul) -> String {
     format!("{}x{}x{}-{:.8}", matmul.rows, matmul.cols, matmul.depth, digest(&matmul.kernel.to_string()))
+}
+
+fn tunings() -> PathBuf {
+    cache_dir().join("tuning")
 }
 
 fn file_name(card: &str) -> String {

@@ -30,8 +30,9 @@ pub fn most_promising_first(plan: &Plan, target: &Target) -> Result<Vec<Trial>> 
     for schedule in &plan.schedules {
         let (bucket, estimator) = (schedule.bucket, Estimator::new(plan, schedule, target, BEST)?);
         let step = typical_step(bucket, bucket.tokens)?;
+        let step_ns = estimator.step_ns(&step);
         for kernel in &estimator.kernels {
-            let share = kernel.calls as f64 * kernel.call_ns(&step) / estimator.step_ns(&step);
+            let share = kernel.calls as f64 * kernel.call_ns(&step) / step_ns;
             let Some(tiled) = kernel.tiled.as_ref().filter(|_| share >= LEAST_SHARE) else { continue };
             // All of the most promising, and ever fewer of the rest.
             let ranks = (1..=ROUNDS).map(|round| round + round.pow(3) / (10 * ROUNDS));

@@ -40,8 +40,7 @@ impl<'a> Snapshot<'a> {
         let mut sample = |count: usize| {
             [0, second_chunk.min(count - 1), rng.usize(..count), count - 1].into_iter().unique().collect_vec()
         };
-        let (outputs, rows) = if kernel.results.iter().any(|&result| kernel[result].ty.rows == Rows::Outputs)
-        {
+        let (outputs, rows) = if kernel.extent() == Rows::Outputs {
             let outputs = sample(step.outputs.len());
             let rows = outputs.iter().map(|&output| step.outputs[output].row).collect();
             (outputs, rows)

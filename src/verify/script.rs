@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ingot_ir::plan::PAGE_TOKENS;
 use ingot_ir::{Phase, Plan, interpret};
-use ingot_runtime::step::{Chunk, Output, PoolOptions, Step, Token};
+use ingot_runtime::step::{Output, PoolOptions, Step, Token};
 use itertools::Itertools;
 
 /// Enough for a GPU to split a context, and for the CPU to cross a page.
@@ -117,11 +117,12 @@ impl<'a> Script<'a> {
         positions: Range<usize>,
         pages: impl Iterator<Item = u32>,
     ) {
-        let (row, page) = (step.tokens.len(), step.pages.len());
-        step.tokens.extend(positions.clone().map(|position| Token::Known(self.id(sequence, position))));
-        step.pages.extend(pages.take(positions.end.div_ceil(PAGE_TOKENS)));
-        let (rows, pages) = (row..step.tokens.len(), page..step.pages.len());
-        step.chunks.push(Chunk { rows, position: positions.start, pages });
+        let tokens = positions.clone().map(|position| Token::Known(self.id(sequence, position)));
+        step.push_chunk(
+            tokens,
+            positions.start,
+            &pages.take(positions.end.div_ceil(PAGE_TOKENS)).collect_vec(),
+        );
     }
 
     fn id(&self, sequence: usize, position: usize) -> u32 {

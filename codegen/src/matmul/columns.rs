@@ -1,6 +1,7 @@
 //! How a section's columns divide into tiles. `Section` in kernels/cuda/epilogue.cuh is the device's side.
 
 use ingot_ir::fused::Footprint;
+use num_integer::gcd;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Columns {
@@ -24,8 +25,4 @@ impl Columns {
             None => Self { tiles, half: 0, run: cols },
         })
     }
-}
-
-pub fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

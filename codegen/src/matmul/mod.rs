@@ -11,6 +11,7 @@ use ingot_ir::fused::{Footprint, Section};
 use ingot_ir::launch::{Launch, TensorMap};
 use ingot_ir::{Bucket, DType, Function, Numerics, Op, Target, Value};
 use itertools::Itertools;
+use num_integer::gcd;
 
 use self::columns::Columns;
 use self::experts::Experts;
@@ -116,11 +117,7 @@ impl<'a> Matmul<'a> {
 
     /// The most weight rows that one copy can bring into a tile of this width.
     fn run(&self, tile_cols: usize, sharers: usize) -> usize {
-        self.columns(tile_cols)
-            .iter()
-            .flatten()
-            .map(|columns| columns.run)
-            .fold(tile_cols / sharers, columns::gcd)
+        self.columns(tile_cols).iter().flatten().map(|columns| columns.run).fold(tile_cols / sharers, gcd)
     }
 
     pub(crate) fn source(&self, tiling: &Tiling, target: &Target) -> Source {
@@ -155,7 +152,7 @@ impl<'a> Matmul<'a> {
             let wanted = if self.is_invariant() && footprint.group > 1 { MOST_LANES } else { wanted };
             let weight_rows = &self.weight_rows[index];
             let most_lanes =
-                [columns.run, weight_rows.width].into_iter().fold(wanted.next_power_of_two(), columns::gcd);
+                [columns.run, weight_rows.width].into_iter().fold(wanted.next_power_of_two(), gcd);
             let scope =
                 Scope { taps: &footprint.taps, rounds_anchor: self.is_invariant(), ..program.scope() };
             let function = row_function(scope, Purpose::Store(results), footprint.width, most_lanes);

@@ -7,7 +7,6 @@ use ingot_ir::{DType, Rows, Target};
 use itertools::{Itertools, iproduct};
 
 use super::Matmul;
-use crate::program::extent;
 
 /// How much of a row one stage holds: of a weight's when streaming, and otherwise of an input's.
 pub const STEP_BYTES: usize = 128;
@@ -218,7 +217,7 @@ impl Matmul<'_> {
 
     fn wgmma_tilings(&self, target: &Target) -> Vec<Tiling> {
         // A mixed step seldom has more than a few outputs, which tall or shared tiles would pad.
-        let is_sparse = extent(self.kernel) == Rows::Outputs;
+        let is_sparse = self.kernel.extent() == Rows::Outputs;
         let tallest = if is_sparse { 128 } else { 256 };
         let whole = self.rows.next_multiple_of(if self.rows < 64 { 8 } else { 64 });
         let heights =

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use ingot_cpu_kernels::{Buffer, Threads};
-use ingot_ir::{Function, Op, Rows, Value};
+use ingot_ir::{Function, Op, Rows};
 
 use super::frame::Frame;
 use super::matmul::Matmul;
@@ -52,9 +52,7 @@ impl Kernel {
             Op::Linear => Matmul::new(&fusion, anchor).map(Anchor::Linear),
             _ => InStages::new(&fusion, anchor).map(Anchor::Other),
         });
-        let is_per_output = |&result: &Value| function[result].ty.rows == Rows::Outputs;
-        let rows = if function.results.iter().any(is_per_output) { Rows::Outputs } else { Rows::Tokens };
-        Ok(Self { rows, unanchored: fusion.unanchored()?, anchor: anchor.transpose()? })
+        Ok(Self { rows: function.extent(), unanchored: fusion.unanchored()?, anchor: anchor.transpose()? })
     }
 
     pub fn run(&self, frame: Frame, workspace: &mut Workspace, threads: &mut Threads) {

@@ -11,10 +11,10 @@ use anyhow::Result;
 use ingot_cpu_kernels::linear::TILE_ROWS;
 use ingot_cpu_kernels::{Buffer, Scratch, Strided, Threads};
 use ingot_ir::Value;
+use num_integer::gcd;
 
 use super::factor::Factor;
 use super::frame::Frame;
-use super::gcd;
 
 use super::program::{Fusion, Program, Tile};
 use super::staging::{Layout, Slab, Slot};

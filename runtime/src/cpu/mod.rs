@@ -127,7 +127,3 @@ impl Inspect for CpuExecutor {
         Ok(())
     }
 }
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
-}

@@ -5,10 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ingot_ir::Phase;
 use ingot_runtime::step::{Capacity, Step};
 
-const PHASES: [Phase; 2] = [Phase::Decode, Phase::Mixed];
-
 /// By tokens, and then by phase.
-pub struct Traffic(Vec<[AtomicU64; PHASES.len()]>);
+pub struct Traffic(Vec<[AtomicU64; Phase::ALL.len()]>);
 
 impl Traffic {
     pub fn new(capacity: &Capacity) -> Self {
@@ -21,7 +19,7 @@ impl Traffic {
     }
 
     pub fn to_csv(&self) -> String {
-        let rows = PHASES.into_iter().flat_map(|phase| {
+        let rows = Phase::ALL.into_iter().flat_map(|phase| {
             let counts = self.0.iter().map(move |counts| counts[phase as usize].load(Ordering::Relaxed));
             let seen = counts.enumerate().filter(|&(_, steps)| steps > 0);
             seen.map(move |(tokens, steps)| format!("{phase},{tokens},{steps}\n"))

@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, bail};
 use ingot_ir::{DType, Function, Op, Rows, Unary, Value};
+use num_integer::gcd;
 
 use super::{Compute, Instruction, Program, Register, Store, Window};
 use crate::cpu::frame::Argument;
-use crate::cpu::gcd;
 use crate::cpu::staging::{Layout, Slot};
 
 pub struct Builder<'a> {
