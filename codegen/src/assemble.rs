@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Result, ensure};
 use ingot_ir::launch::{AttentionWork, DeviceCode, Launch, ScheduleCode};
-use ingot_ir::plan::Schedule;
+use ingot_ir::plan::{Call, Schedule};
 use ingot_ir::{DType, Function, Numerics, Op, Plan, Target, Value};
 use itertools::Itertools;
 
@@ -64,9 +64,13 @@ impl Generator<'_> {
             let kernel = &self.plan.kernels[index];
             let sources =
                 match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, numerics, target, self.choose)?) {
-                    (None, _) => vec![loops::source(kernel, bucket)],
-                    (_, Some(Tiled { matmul, chosen, .. })) => {
-                        vec![matmul.source(&chosen, target)]
+                    (None, _) => vec![loops::source(kernel, bucket, numerics, target)],
+                    (_, Some(Tiled { mut matmul, chosen, .. })) => {
+                        if self.follows_experts(schedule, index) {
+                            matmul.follow_experts();
+                        }
+                        self.code.scratch_bytes = self.code.scratch_bytes.max(matmul.scratch_bytes());
+                        matmul.sources(&chosen, target)
                     }
                     (Some(anchor), None) if matches!(kernel[anchor].op, Op::Route { .. }) => {
                         vec![route::source(kernel, anchor, bucket)?]
@@ -109,6 +113,17 @@ impl Generator<'_> {
             sampling: self.launches(self.sampling.sources(bucket)),
             attention,
         })
+    }
+
+    /// Whether the call before each call of this kernel is an `experts` with the same routes.
+    fn follows_experts(&self, schedule: &Schedule, kernel: usize) -> bool {
+        let routes = |call: &Call| {
+            let kernel = &self.plan.kernels[call.kernel];
+            Some(call.arguments[kernel.routing(kernel.anchor()?)?.routes.index()])
+        };
+        let previous = [None].into_iter().chain(schedule.calls.iter().map(routes));
+        let mut calls = schedule.calls.iter().zip(previous).filter(|(call, _)| call.kernel == kernel);
+        calls.all(|(call, previous)| previous.is_some() && previous == routes(call))
     }
 
     fn launches(&mut self, sources: Vec<Source>) -> Vec<Launch> {

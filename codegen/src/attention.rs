@@ -16,7 +16,9 @@ const DECODE_HEADS: usize = 8;
 /// The columns of results that a decode block's warps can leave in static shared memory.
 const DECODE_RESULTS: usize = 8192;
 const SLAB_TOKENS: usize = 16;
-const UNSPLIT_TOKENS: usize = 512;
+const UNSPLIT_TOKENS: usize = 192;
+/// How much of its context a lone decode block can have waiting in L2.
+const PREFETCHED_TOKENS: usize = 512;
 
 /// The rows of a prefill block: tokens times the query heads that share a cached head.
 const PREFILL_ROWS: usize = 128;
@@ -93,7 +95,8 @@ impl<'a> Attention<'a> {
     pub fn work(&self) -> AttentionWork {
         AttentionWork {
             has_decodes: !self.is_invariant,
-            decode_items: (self.target.cores * (self.resident_warps() / self.decode_warps())
+            decode_items: (self.target.cores * self.resident_warps()
+                / self.decode_warps()
                 / self.blocks_per_item())
             .max(1),
             unsplit_tokens: UNSPLIT_TOKENS,
@@ -155,7 +158,7 @@ impl<'a> Attention<'a> {
         }
         // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
-        let ahead = if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
+        let ahead = if is_sparse { PREFETCHED_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
         // A mixed step may have few decodes or none, so it has few blocks, which claim items.
         let claims = self.bucket.phase == Phase::Mixed;
         let items = self.work().most_decode_items(if claims { 0 } else { self.bucket.outputs });
@@ -209,6 +212,7 @@ impl<'a> Attention<'a> {
             rows: None,
             cols: self.head * self.cached.bytes() / 2,
             box_rows: PAGE_TOKENS,
+            box_cols: 64,
         };
         program.finish(MainLoop {
             header: "attention_prefill_wgmma.cuh",

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ingot_ir::{Bucket, Function, Numerics, Target};
 
-use crate::{Chooser, Engine, Matmul, Tiling};
+use crate::{Chooser, Matmul, Tiling};
 
 pub struct Tiled<'a> {
     pub matmul: Matmul<'a>,
@@ -35,7 +35,6 @@ impl<'a> Tiled<'a> {
     pub fn ns_for_rows(&self, rows: usize, target: &Target) -> Option<f64> {
         let mut matmul = self.matmul.clone();
         matmul.rows = matmul.rows.min(rows);
-        (!matches!(self.chosen.engine, Engine::Stream { .. }))
-            .then(|| matmul.estimate_ns(&self.chosen, target))
+        (!self.chosen.is_narrow()).then(|| matmul.estimate_ns(&self.chosen, target))
     }
 }

@@ -15,7 +15,7 @@ pub struct DeviceCode {
     pub settle: Launch,
     /// Whether the kernels are tuned to start before their predecessors end.
     pub overlaps: bool,
-    /// Sampling's working memory.
+    /// The working memory of sampling, and of mixtures of experts.
     pub scratch_bytes: usize,
     /// Where attention's blocks pass each other results. It must start with every bit set.
     pub mailbox_bytes: usize,
@@ -63,7 +63,7 @@ pub struct Launch {
     pub maps: Vec<TensorMap>,
 }
 
-/// Describes an operand to Hopper's copy engine, in swizzled boxes of 64 columns. A column is always two bytes.
+/// Describes an operand to Hopper's copy engine, in swizzled boxes. A column is always two bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorMap {
     pub operand: usize,
@@ -71,6 +71,8 @@ pub struct TensorMap {
     pub rows: Option<usize>,
     pub cols: usize,
     pub box_rows: usize,
+    /// 32 or 64.
+    pub box_cols: usize,
 }
 
 /// How the host must cut a step's attention into items.

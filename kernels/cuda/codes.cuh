@@ -24,6 +24,13 @@ INLINE Factors<Scale, Zero> factors_of(Scale scale = {}, Zero zero = {}) {
 INLINE float value_or(Absent, float otherwise) { return otherwise; }
 template <class T> INLINE float value_or(Packed<T, 1> packed, float) { return widen(packed)[0]; }
 
+// What another lane of this one's four holds.
+INLINE Absent from_neighbour(Absent, int) { return {}; }
+template <class T> INLINE Packed<T, 1> from_neighbour(Packed<T, 1> packed, int lane) {
+  packed.words[0] = __shfl_sync(~0u, u32(packed.words[0]), lane, 4);
+  return packed;
+}
+
 // a · b + c, on pairs of T.
 template <class T> INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   if constexpr (same<T, bf16>)
@@ -52,16 +59,24 @@ template <> struct Packed<u4, 8> {
   u32 words[1];
 };
 
-// The same of 4-bit codes, which become the last bits of a number whose last bit is worth one.
-template <class T, class F> INLINE u32 widen_pair(Packed<u4, 8> codes, int i, F factors) {
-  constexpr float BASE = same<T, bf16> ? 128.0f : 1024.0f;
+// Columns 2i and 2i + 1 of eight 4-bit codes, raised: as the last bits of a number whose last bit is worth
+// one.
+template <class T> INLINE u32 raise_pair(u32 codes, int i) {
   constexpr u32 BASES = same<T, bf16> ? 0x43004300 : 0x64006400, FIRST_AND_SECOND_OR_THIRD = 0xea;
   u32 raised;
   asm("lop3.b32 %0, %1, 0x000f000f, %2, %3;"
       : "=r"(raised)
-      : "r"(codes.words[0] >> 4 * i), "n"(BASES), "n"(FIRST_AND_SECOND_OR_THIRD));
-  const u32 centred =
-      multiply_add_pairs<T>(raised, twice<T>(1.0f), twice<T>(-BASE - value_or(factors.zero, 8.0f)));
+      : "r"(codes >> 4 * i), "n"(BASES), "n"(FIRST_AND_SECOND_OR_THIRD));
+  return raised;
+}
+
+template <class T, class F> INLINE float raised_zero(F factors) {
+  return (same<T, bf16> ? 128.0f : 1024.0f) + value_or(factors.zero, 8.0f);
+}
+
+template <class T, class F> INLINE u32 widen_pair(Packed<u4, 8> codes, int i, F factors) {
+  const u32 centred = multiply_add_pairs<T>(raise_pair<T>(codes.words[0], i), twice<T>(1.0f),
+                                            twice<T>(-raised_zero<T>(factors)));
   return multiply_add_pairs<T>(centred, twice<T>(value_or(factors.scale, 1.0f)), 0);
 }
 

@@ -29,6 +29,12 @@ struct Barrier {
         : "memory");
   }
 
+  // Arrives once this thread's cp.async copies so far have landed.
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
@@ -53,7 +59,7 @@ INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Starts copying the map's box at this row and column. It lands swizzled, in rows of 128 bytes.
+// Starts copying the map's box at this row and column. It lands swizzled.
 INLINE void copy_box(u32 to, const TensorMap& map, int row, int col, Barrier& landed,
                      u64 policy = KEEP_IN_L2) {
   asm volatile(

@@ -1,38 +1,47 @@
-// The pipeline of Hopper's matmuls: one thread drives the copy engine, and warpgroups multiply.
+// The pipeline of Hopper's matmuls: one warp feeds a ring of stages, and warpgroups multiply them.
 #pragma once
-#include "epilogue.cuh"
-#include "hopper.cuh"
+#include "matmul_products.cuh"
+#include "row_tiles.cuh"
 
-// A stage is 128 bytes of the depth for ROWS inputs and COLS weights, which the maps count as 64 columns
-// whatever their type. The ring lies at the start of dynamic shared memory, and `index` counts stages since
-// the kernel began. The weights' map has boxes of RUN rows.
+// The ring lies at the start of dynamic shared memory, and `index` counts stages since the kernel began. The
+// copy engine brings the weights, in boxes of RUN rows. It cannot gather, so an expert's inputs come by
+// cp.async.
 //
 // If SHARERS is 2, a cluster of two blocks takes neighbouring rows of the same columns, and each fetches half
 // of the weights for both.
-template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS, int SHARERS> struct MatmulRing {
-  static constexpr int STEP = 64, ROW_BYTES = 2 * STEP, INPUT_BYTES = ROWS * ROW_BYTES,
-                       STAGE_BYTES = (ROWS + COLS) * ROW_BYTES;
-  static constexpr int BYTES = STAGES * STAGE_BYTES;
-  // Each warpgroup multiplies this many slabs of 64 rows. If ROWS is under 64, wgmma reads on into the
-  // weights, and the rows that it makes of them are dropped.
-  static constexpr int SLABS = ceil_div(ROWS, 64 * GROUPS);
-  using Sums = float[SLABS][COLS / 2];
+template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct MatmulRing {
+  using T = typename Program::Element;
+  static constexpr int ROWS = Product::ROWS, COLS = Product::COLS, BOXES = Product::BOXES,
+                       WEIGHT_BYTES = Product::WEIGHT_BYTES, BOX_COLS = 128 / sizeof(T),
+                       INPUT_BYTES = BOXES * ROWS * 128, STAGE_BYTES = INPUT_BYTES + COLS * WEIGHT_BYTES,
+                       BYTES = STAGES * STAGE_BYTES, STEPS = ceil_div(Program::K, BOXES* BOX_COLS);
+  using RowTiles = typename Program::template RowTiles<ROWS>;
+  static constexpr bool GATHERS = RowTiles::GATHERS;
   Barrier full[STAGES], empty[STAGES];
 
-  template <class Program>
-  static constexpr int STEPS = ceil_div(Program::K * sizeof(typename Program::Element), ROW_BYTES);
+  // The depth of one tile, or a part of it.
+  struct Job {
+    TilePosition position;
+    u32 index;
+    int first_step, steps;
+  };
 
   static INLINE u32 stage(u32 index) { return shared_address(dynamic_shared) + index % STAGES * STAGE_BYTES; }
 
   // How many tiles there are for each of the sharers.
-  static INLINE int tiles(int rows, int column_tiles) {
-    return ceil_div(rows, ROWS * SHARERS) * column_tiles;
-  }
+  static INLINE int count(const RowTiles& tiles) { return ceil_div(tiles.count, SHARERS) * Program::TILES; }
 
-  static INLINE TilePosition position(int tile, int rows, int column_tiles) {
-    TilePosition position(tile, ceil_div(rows, ROWS * SHARERS), column_tiles);
+  static INLINE TilePosition position(const RowTiles& tiles, int tile) {
+    TilePosition position(tile, ceil_div(tiles.count, SHARERS), Program::TILES);
     position.row_tile = position.row_tile * SHARERS + blockIdx.x % SHARERS;
     return position;
+  }
+
+  static INLINE u32 weight_row(const Program& program, const RowTiles& tiles, TilePosition position,
+                               int slot) {
+    u32 row;
+    program.with_section(position.column_tile, [&](auto section) { row = section.weight_row(slot); });
+    return tiles.template rows<32>(position.row_tile).first_weight_row() + row;
   }
 
   // Every thread must call this, and one of them as the feeder.
@@ -40,82 +49,110 @@ template <int ROWS, int COLS, int RUN, int STAGES, int GROUPS, int SHARERS> stru
     if (is_feeder) {
       prefetch_map(weight);
       prefetch_map(input);
-      for (int i = 0; i < STAGES; ++i) full[i].init(1), empty[i].init(GROUPS * SHARERS);
+      for (int i = 0; i < STAGES; ++i)
+        full[i].init(GATHERS ? 33 : 1), empty[i].init(Product::GROUPS * SHARERS);
       fence_async();
     }
     __syncthreads();
     if constexpr (SHARERS > 1) cluster_arrive(), cluster_wait();
   }
 
-  // Copies `steps` stages of one tile, from `first_step` of the depth on. For the kernel's first tile, it
-  // fills the ring with weights before it waits for the inputs to exist.
-  template <class Program>
+  // Returns a function that copies a step of these rows' inputs to a stage.
+  template <class R> static INLINE auto input_copier(const Program& program, const TensorMap& input, R rows) {
+    if constexpr (GATHERS) {
+      struct {
+        int at[ROWS / 4];
+      } sources;
+      unrolled_for (int pass = 0; pass < ROWS / 4; ++pass)
+        sources.at[pass] = rows.input_row(4 * pass + lane_id() / 8);
+      return [=, &program](u32 stage, int step, Barrier& landed) {
+        unrolled_for (int box = 0; box < BOXES; ++box) {
+          const int col = (step * BOXES + box) * BOX_COLS + lane_id() % 8 * (BOX_COLS / 8);
+          const bool wanted = Program::K % (BOXES * BOX_COLS) == 0 || col < Program::K;
+          const T* from = program.input() + (wanted ? col : 0);
+          unrolled_for (int pass = 0; pass < ROWS / 4; ++pass)
+            if (4 * pass < rows.count)
+              copy_async(stage + box * ROWS * 128 + swizzled<128>(4 * pass + lane_id() / 8, lane_id() % 8),
+                         from + u64(sources.at[pass]) * Program::K, wanted);
+        }
+        landed.arrive_after_copies();
+      };
+    } else {
+      // A map's columns are two bytes, whatever the type.
+      return [=, &input](u32 stage, int step, Barrier& landed) {
+        unrolled_for (int box = 0; box < BOXES; ++box)
+          copy_box(stage + box * ROWS * 128, input, rows.first, (step * BOXES + box) * 64, landed);
+      };
+    }
+  }
+
+  // A whole warp calls this. For the kernel's first job, it fills the ring with weights before it waits for
+  // the inputs to exist.
   INLINE void feed(const Step& step, const Program& program, const TensorMap& input, const TensorMap& weight,
-                   TilePosition position, u32 index, int first_step, int steps) {
+                   const RowTiles& tiles, Job job) {
     constexpr int RUNS = COLS / RUN / SHARERS;
+    if (!GATHERS && lane_id() > 0) return;
     const int first_slot = blockIdx.x % SHARERS * (COLS / SHARERS);
     int weight_rows[RUNS];
-    program.with_section(position.column_tile, [&](auto section) {
-      unrolled_for (int run = 0; run < RUNS; ++run)
-        weight_rows[run] = section.weight_row(first_slot + run * RUN);
-    });
-    const u64 policy = program.rows(step) > ROWS * SHARERS ? KEEP_IN_L2 : READ_ONCE;
+    unrolled_for (int run = 0; run < RUNS; ++run)
+      weight_rows[run] = weight_row(program, tiles, job.position, first_slot + run * RUN);
+    const u64 policy = tiles.readers(job.position.row_tile) > SHARERS ? KEEP_IN_L2 : READ_ONCE;
     const auto copy_weights = [&](int i) {
-      Barrier& landed = full[(index + i) % STAGES];
-      if (index + i >= STAGES) empty[(index + i) % STAGES].await_phase((index + i) / STAGES - 1);
-      landed.arrive_expecting(STAGE_BYTES);
+      const u32 index = job.index + i;
+      if (index >= STAGES) empty[index % STAGES].await_phase(index / STAGES - 1);
+      if (lane_id() > 0) return;
+      Barrier& landed = full[index % STAGES];
+      landed.arrive_expecting(STAGE_BYTES - (GATHERS ? INPUT_BYTES : 0));
       unrolled_for (int run = 0; run < RUNS; ++run) {
-        const u32 to = stage(index + i) + INPUT_BYTES + (first_slot + run * RUN) * ROW_BYTES;
-        const int k = (first_step + i) * STEP;
+        const u32 to = stage(index) + INPUT_BYTES + (first_slot + run * RUN) * WEIGHT_BYTES;
+        const int col = (job.first_step + i) * (WEIGHT_BYTES / 2);
         if constexpr (SHARERS > 1)
-          copy_box_to_pair(to, weight, weight_rows[run], k, landed, policy);
+          copy_box_to_pair(to, weight, weight_rows[run], col, landed, policy);
         else
-          copy_box(to, weight, weight_rows[run], k, landed, policy);
+          copy_box(to, weight, weight_rows[run], col, landed, policy);
       }
     };
-    const int early = index == 0 ? least(STAGES, steps) : 0;
+    const int early = job.index == 0 ? least(STAGES, job.steps) : 0;
     rolled_for (int i = 0; i < early; ++i) copy_weights(i);
-    if (index == 0) await_predecessor(step);
-    rolled_for (int i = 0; i < steps; ++i) {
+    if (job.index == 0) await_predecessor(step);
+    const auto copy_inputs = input_copier(program, input, tiles.template rows<32>(job.position.row_tile));
+    rolled_for (int i = 0; i < job.steps; ++i) {
       if (i >= early) copy_weights(i);
-      copy_box(stage(index + i), input, position.row_tile * ROWS, (first_step + i) * STEP,
-               full[(index + i) % STAGES]);
+      copy_inputs(stage(job.index + i), job.first_step + i, full[(job.index + i) % STAGES]);
     }
+    if constexpr (GATHERS) commit_copies();
   }
 
-  // Wgmma::run is the instruction for 64 × COLS. `end` is the index after the kernel's last stage.
-  template <class Wgmma> INLINE void multiply(Sums& sums, int group, u32 index, int steps, u32 end) {
-    const auto release = [&](u32 index) {
-      // Nothing waits for the last stages, and by then the other block may be gone.
-      if (threadIdx.x % 128 >= SHARERS || index + STAGES >= end) return;
-      if constexpr (SHARERS > 1)
-        empty[index % STAGES].arrive_in(threadIdx.x % 128);
-      else
-        empty[index % STAGES].arrive();
-    };
-    rolled_for (int i = 0; i < steps; ++i, ++index) {
-      const u64 inputs = describe(stage(index) + group * SLABS * 64 * ROW_BYTES),
-                weights = describe(stage(index) + INPUT_BYTES);
+  // The feeding warp must not end before its copies have.
+  static INLINE void drain() {
+    if constexpr (GATHERS) await_copies<0>();
+  }
+
+  static INLINE Product start(const Program& program, const RowTiles& tiles, Job job, int group) {
+    return {program, group, [&](int slot) { return weight_row(program, tiles, job.position, slot); },
+            job.first_step};
+  }
+
+  // `end` is the index after the kernel's last stage.
+  INLINE void multiply(Product& product, Job job, u32 end) {
+    u32 index = job.index;
+    rolled_for (int i = 0; i < job.steps; ++i, ++index) {
       full[index % STAGES].await_phase(index / STAGES);
-      unrolled_for (auto& slab : sums) pin(slab);
-      wgmma_begin();
-      unrolled_for (int k = 0; k < STEP / 16; ++k)
-        unrolled_for (int slab = 0; slab < SLABS; ++slab)
-          Wgmma::run(sums[slab], inputs + slab * (64 * ROW_BYTES / 16) + 2 * k, weights + 2 * k,
-                     i > 0 || k > 0);
-      wgmma_commit();
-      wgmma_await<1>();
-      if (i > 0) release(index - 1);
+      if constexpr (GATHERS) fence_async();
+      product.multiply(stage(index), i, [&] {
+        if (i > 0) release(index - 1, end);
+      });
     }
-    wgmma_await<0>();
-    unrolled_for (auto& slab : sums) pin(slab);
-    release(index - 1);
+    product.finish();
+    release(index - 1, end);
   }
 
-  template <class Tile> static INLINE void write(const Sums& sums, int group, const Tile& tile) {
-    unrolled_for (int slab = 0; slab < SLABS; ++slab)
-      unrolled_for (int n = 0; n < COLS / 8; ++n)
-        tile.template write<ROWS>((group * SLABS + slab) * 64 + warp_id() % 4 * 16, 8 * n,
-                                  sums[slab] + 4 * n);
+  INLINE void release(u32 index, u32 end) {
+    // Nothing waits for the last stages, and by then the other block may be gone.
+    if (threadIdx.x % 128 >= SHARERS || index + STAGES >= end) return;
+    if constexpr (SHARERS > 1)
+      empty[index % STAGES].arrive_in(threadIdx.x % 128);
+    else
+      empty[index % STAGES].arrive();
   }
 };

@@ -1,25 +1,11 @@
-// Matmul for up to 16 rows, where reading the weights is all that costs.
-//
-// A block owns a few whole weight rows, and its warps share out their depth. Weights go from memory straight
-// into tensor-core fragments, and the first DEPTH steps of them are on their way before the previous kernel
-// ends.
+// A narrow matmul's weights, from memory straight into tensor-core fragments.
 #pragma once
-#include "epilogue.cuh"
+#include "matmul_narrow.cuh"
 
-// Each warp's share of the product, summed in a fixed order as it is read.
-template <int WARPS, int ROWS, int COLS> struct WarpSums {
-  float (*sums)[ROWS][COLS];
-
-  template <int LANES> INLINE Vec<LANES> read(int row, int slot) const {
-    Vec<LANES> total = {};
-    unrolled_for (int warp = 0; warp < WARPS; ++warp)
-      total = op::add(total, widen(fetch<LANES>(&sums[warp][row][slot])));
-    return total;
-  }
-};
-
-// One warp's share of the product of ROWS inputs and COLS weight rows: every WARPS-th step of the depth.
-template <class Program, int ROWS, int COLS, int WARPS, int DEPTH> struct WeightStream {
+// DEPTH steps are in flight at a time. L2 is asked for AHEAD more while the previous kernel runs.
+template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH, int AHEAD> struct WeightStream {
+  static constexpr int ROWS = ROWS_, COLS = COLS_, WARPS = WARPS_, WARP_BYTES = ROWS * COLS * sizeof(float),
+                       BYTES = WARPS * WARP_BYTES;
   using T = typename Program::Element;
   using Weight = typename Program::Weight;
   // A step is 128 bytes of each row, in two halves of sixteen bytes a lane. Those are RUNS of eight columns.
@@ -56,8 +42,7 @@ template <class Program, int ROWS, int COLS, int WARPS, int DEPTH> struct Weight
       }
   }
 
-  // Loads the first DEPTH steps of a tile, and asks L2 for AHEAD more.
-  template <int AHEAD, class S> INLINE void start(S section, u32 first_row) {
+  template <class S> INLINE void start(S section, u32 first_row) {
     unrolled_for (int f = 0; f < FRAGMENTS; ++f) {
       row_numbers[f] = first_row + section.weight_row(8 * f + g);
       weight_rows[f] = advance(advance(program.weight(), u64(row_numbers[f]) * K), first_k);
@@ -90,8 +75,8 @@ template <class Program, int ROWS, int COLS, int WARPS, int DEPTH> struct Weight
     }
   }
 
-  // Calls `meanwhile` when the first inputs are on their way.
-  template <class F> INLINE void multiply(Inputs inputs, F meanwhile) {
+  template <class Row, class F> INLINE void multiply(Row row, int rows, F meanwhile) {
+    const Inputs inputs{row(token), row(token + 8), rows};
     unrolled_for (int load = 0; load < LOADS; ++load) load_inputs(inputs, load, 0);
     meanwhile();
     rolled_for (int base = 0; base < STEPS; base += DEPTH) {
@@ -123,57 +108,3 @@ template <class Program, int ROWS, int COLS, int WARPS, int DEPTH> struct Weight
     }
   }
 };
-
-// Runs the prologue into shared memory, in rows STRIDE apart.
-template <int STRIDE, class Program, class R, class T>
-INLINE void stage_inputs(const Step& step, const Program& program, const R& rows, T* staged) {
-  program.statistics(step, rows);
-  if (Program::STATISTICS > 0) rows.sync();
-  for_each<Program::K, Program::INPUT_LANES>(rows, [&](int row, int col) {
-    store<Program::INPUT_LANES>(staged + row * STRIDE + col, program.input(step, row, col)(rows));
-  });
-  rows.sync();
-}
-
-// `await_rows` runs when the first weights are on their way.
-template <int ROWS, int COLS, int WARPS, int DEPTH, int AHEAD, class Program, class Await>
-INLINE void stream_tile(const Step& step, const Program& program, u32 first_weight_row, Await await_rows) {
-  using T = typename Program::Element;
-  constexpr int K = Program::K, THREADS = 32 * WARPS, STAGED_STRIDE = K + 32;
-  const WarpSums<WARPS, ROWS, COLS> tile{reinterpret_cast<float (*)[ROWS][COLS]>(dynamic_shared)};
-  T* const staged = reinterpret_cast<T*>(tile.sums + WARPS);
-
-  program.with_section(blockIdx.x, [&](auto section) {
-    WeightStream<Program, ROWS, COLS, WARPS, DEPTH> stream(program);
-    stream.template start<AHEAD>(section, first_weight_row);
-    const auto rows = await_rows();
-    const auto multiply = [&](const T* inputs, int stride, auto meanwhile) {
-      const auto row = [&](int offset) { return inputs + rows.input_row(stream.token + offset) * stride; };
-      stream.multiply({row(0), row(8), rows.count}, meanwhile);
-    };
-
-    if constexpr (Program::HAS_PROLOGUE) stage_inputs<STAGED_STRIDE>(step, program, rows, staged);
-    run_epilogue<ROWS * COLS>(step, program, rows, section, tile, {int(threadIdx.x), THREADS}, [&] {
-      if constexpr (Program::HAS_PROLOGUE) {
-        multiply(staged, STAGED_STRIDE, [] {});
-      } else {
-        // Either of these stops ptxas from sinking each load to its use, where they would wait in turn.
-        multiply(program.input(), K,
-                 [&] { Program::STATISTICS > 0 ? program.statistics(step, rows) : rows.sync(); });
-      }
-      stream.write(tile.sums[warp_id()]);
-      rows.sync();
-    });
-  });
-}
-
-template <int ROWS, int COLS, int WARPS, int DEPTH, int AHEAD, class Program>
-INLINE void stream_matmul(const Step& step, const Program& program) {
-  release_successor();
-  stream_tile<ROWS, COLS, WARPS, DEPTH, AHEAD>(step, program, 0, [&] {
-    program.prefetch();
-    const Rows<32 * WARPS, ROWS, Program::STATISTICS> rows{0, program.rows(step)};
-    await_predecessor(step);
-    return rows;
-  });
-}

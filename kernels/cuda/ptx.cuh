@@ -51,6 +51,16 @@ INLINE void copy_async(u32 to, const void* from, bool wanted) {
                : "memory");
 }
 
+// The same for memory that is read once, to one chunk of a swizzled row. ptxas miscompiles the cache hint if
+// it can keep a term of the target's address in a uniform register, so that must end with the XOR.
+INLINE void copy_streaming(u32 row, u32 chunk, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .b32 to; xor.b32 to, %0, %1;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%2], 16, %3, %4; }" ::"r"(row),
+      "r"(16 * chunk), "l"(from), "r"(wanted ? 16 : 0), "l"(READ_ONCE)
+      : "memory");
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> INLINE void await_copies() {
@@ -59,7 +69,17 @@ template <int PENDING> INLINE void await_copies() {
 
 // The byte offset of a row's 16-byte chunk in a tile whose eight neighbouring rows use distinct banks.
 template <int ROW_BYTES> INLINE u32 swizzled(int row, int chunk) {
-  return row * ROW_BYTES + ((chunk ^ row % 8) << 4);
+  return row * ROW_BYTES + ((chunk ^ (ROW_BYTES == 64 ? row / 2 % 4 : row % 8)) << 4);
+}
+
+// The compiler would split a plain load whose words are used apart.
+INLINE uint4 load_shared(u32 from) {
+  uint4 data;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
+               : "r"(from)
+               : "memory");
+  return data;
 }
 
 // Four 8×8 matrices, whose rows the lanes point at in order.

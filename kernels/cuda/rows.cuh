@@ -23,6 +23,7 @@ template <int THREADS_, int ROWS_, int STATISTICS> struct Rows {
   // These count rows from the block's first.
   INLINE int input_row(int row) const { return first + row; }
   INLINE Place place(int row) const { return {first + row, 0}; }
+  INLINE u32 first_weight_row() const { return 0; }
 
   static INLINE float& part(int statistic, int row, int index) {
     __shared__ float parts[most(STATISTICS * ROWS * PARTS, 1)];
@@ -113,8 +114,20 @@ template <int WIDTH, int LANES, class R, class F> INLINE void for_each(const R& 
     visit(rows.first + item / PER_ROW, item % PER_ROW * LANES);
 }
 
-template <int WIDTH, int LANES, class R, class F> INLINE void for_each_result(const R& rows, F function) {
-  for_each<WIDTH, LANES>(rows, [&](int row, u32 col) { function(row, col)(rows); });
+// Runs a row function over a block's one row, BATCH calls at a time. `meanwhile` runs under the first loads.
+template <int WIDTH, int LANES, int BATCH, class R, class Meanwhile, class F>
+INLINE void for_each_result(const R& rows, Meanwhile meanwhile, F function) {
+  constexpr int STRIDE = R::THREADS * LANES, IN_FLIGHT = least(BATCH, ceil_div(WIDTH, STRIDE));
+  const auto begin = [&](int col) {
+    const auto finish = function(rows.first, least(col, WIDTH - LANES));
+    return [=, &rows] {
+      if (col < WIDTH) finish(rows);
+    };
+  };
+  rolled_for (int base = 0; base < WIDTH; base += IN_FLIGHT * STRIDE)
+    overlap<IN_FLIGHT>(base + threadIdx.x * LANES, STRIDE, begin, [&] {
+      if (base == 0) meanwhile();
+    });
 }
 
 // Brings a weight vector into L2 before the wait, so that no dependent load goes as far as main memory.
@@ -132,7 +145,8 @@ template <int THREADS, class Program> INLINE void loop_kernel(const Step& step, 
   await_predecessor(step);
 
   const Rows<THREADS, 1, Program::STATISTICS> rows{int(blockIdx.x), 1};
-  program.statistics(step, rows);
-  if (Program::STATISTICS > 0) rows.sync();
-  program.results(step, rows);
+  program.results(step, rows, [&] {
+    program.statistics(step, rows);
+    if (Program::STATISTICS > 0) rows.sync();
+  });
 }

@@ -39,13 +39,15 @@ fn overlapped(limits: &[f64]) -> f64 {
 impl Matmul<'_> {
     pub fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         match tiling.engine {
-            Engine::Stream { warps } => self.stream_ns(tiling, warps, target),
+            Engine::Stream { warps } | Engine::Queue { warps } => self.stream_ns(tiling, warps, target),
             _ => self.tiled_ns(tiling, target),
         }
     }
 
     fn weights_ns(&self, target: &Target) -> f64 {
-        (self.copies() * self.cols * self.weight.ty.row_bytes()) as f64 / target.bandwidth
+        self.experts.map_or(1.0, |experts| experts.reached())
+            * (self.cols * self.weight.ty.row_bytes()) as f64
+            / target.bandwidth
     }
 
     fn stream_ns(&self, tiling: &Tiling, warps: usize, target: &Target) -> f64 {
@@ -84,14 +86,14 @@ impl Matmul<'_> {
         // Small products wait on shared memory for their factors.
         let effective_area = match engine {
             Engine::Mma { .. } => (rows + 32) * (cols + 32),
-            Engine::Swapped { .. } => (rows + 32) * cols,
+            _ if self.widens() => 2 * (rows + 32) * cols,
             _ => rows.next_multiple_of(64) * (cols + 32),
         };
         // A step of FP8 is twice as deep, and as quick.
         let step_ns = (effective_area * STEP_BYTES * target.cores) as f64 / target.flops;
 
         let fetched_bytes = self.stage_bytes(&Tiling { cols: cols / sharers, ..*tiling }) as f64;
-        let is_pipelined = engine == Engine::Persistent && blocks > cores;
+        let is_pipelined = tiling.is_persistent() && blocks > cores;
         let wave_ns = |wave_blocks: usize| {
             let core_steps = wave_blocks.div_ceil(cores) as f64 * steps;
             let limits = [
@@ -111,7 +113,7 @@ impl Matmul<'_> {
             + wave_ns(blocks % capacity)
             + if sharers > 1 { CLUSTER_NS } else { 0.0 };
 
-        if engine == Engine::Persistent {
+        if tiling.is_persistent() {
             return waves_ns + BLOCK_NS + PERSISTENT_NS + epilogue_ns / (tiling.threads() - 32) as f64;
         }
         let cluster_ns = if split > 1 {

@@ -1,14 +1,17 @@
-//! How the matmul of a mixture of experts divides into blocks. kernels/cuda/matmul_experts.cuh is the device's side.
+//! How the matmul of a mixture of experts divides into tiles. kernels/cuda/experts.cuh is the device's side.
 
 use anyhow::{Result, ensure};
+use ingot_ir::Function;
 use ingot_ir::fused::{Footprint, Routing};
+use ingot_ir::launch::Launch;
 
-use crate::program::Program;
+use crate::program::{MainLoop, Program, Source};
 
-/// Each block lists its slots in shared memory, as 16-bit numbers.
-const MOST_SEGMENT_TOKENS: usize = 4096;
-const MOST_SEGMENT_SLOTS: usize = 1 << 16;
-const MOST_GRID_ROWS: usize = u16::MAX as usize;
+pub const HEADER: &str = "experts.cuh";
+
+/// Each block keeps two numbers for each expert in shared memory.
+const MOST_EXPERTS: usize = 1024;
+const LISTING_THREADS: std::ops::RangeInclusive<usize> = 32..=1024;
 
 #[derive(Clone, Copy)]
 pub struct Experts {
@@ -16,47 +19,50 @@ pub struct Experts {
     tokens: usize,
     /// Whether all of a token's slots multiply the same input.
     shares_input: bool,
+    /// Whether the kernel always runs straight after another over the same routes, whose lists it can use.
+    pub follows: bool,
 }
 
 impl Experts {
     pub fn new(routing: Routing, tokens: usize, shares_input: bool) -> Result<Self> {
-        let experts = Self { routing, tokens, shares_input };
-        ensure!(
-            experts.grid_rows() <= MOST_GRID_ROWS,
-            "a step of {tokens} tokens is too large for {} experts",
-            routing.experts
-        );
-        Ok(experts)
+        let experts = routing.experts;
+        ensure!(experts <= MOST_EXPERTS, "a GPU can run at most {MOST_EXPERTS} experts, not {experts}");
+        Ok(Self { routing, tokens, shares_input, follows: false })
     }
 
-    /// The tokens that one block looks through.
-    fn segment(&self) -> usize {
-        self.tokens.min(MOST_SEGMENT_TOKENS).min(MOST_SEGMENT_SLOTS / self.routing.slots)
+    fn slots(&self) -> usize {
+        self.tokens * self.routing.slots
     }
 
-    fn is_by_slot(&self) -> bool {
-        self.tokens * self.routing.slots < self.routing.experts
+    /// How many experts a full step is expected to reach.
+    pub fn reached(&self) -> f64 {
+        self.routing.share_reached(self.tokens) * self.routing.experts as f64
     }
 
-    pub fn grid_rows(&self) -> usize {
-        let Routing { experts, slots, .. } = self.routing;
-        if self.is_by_slot() { self.tokens * slots } else { experts * self.tokens.div_ceil(self.segment()) }
-    }
-
-    /// The rows that most blocks have at most. A block with more takes them in turns.
+    /// The rows that most experts have at most.
     pub fn typical_rows(&self) -> usize {
-        let mean = (self.segment() * self.routing.slots) as f64 / self.routing.experts as f64;
-        ((mean + 2.0 * mean.sqrt()).ceil() as usize).min(self.segment())
+        let mean = self.slots() as f64 / self.routing.experts as f64;
+        ((mean + 2.0 * mean.sqrt()).ceil() as usize).min(self.tokens)
     }
 
-    /// How many rows of the grid are expected to have work.
-    pub fn busy_rows(&self) -> usize {
-        let reached = self.routing.share_reached(self.segment()) * self.routing.experts as f64;
-        reached.round() as usize * self.tokens.div_ceil(self.segment())
+    /// How many tiles of this height a full step is expected to have. An expert's last one is half full.
+    pub fn expected_tiles(&self, rows: usize) -> usize {
+        let halves = if rows >= self.typical_rows() { 0.0 } else { self.reached() / 2.0 };
+        (self.slots() as f64 / rows as f64 + halves).max(self.reached()).round() as usize
+    }
+
+    /// The same however the tokens choose.
+    pub fn most_tiles(&self, rows: usize) -> usize {
+        let started = self.slots().min(self.routing.experts);
+        started + if rows >= self.tokens { 0 } else { (self.slots() - started) / rows }
     }
 
     pub fn static_shared_bytes(&self) -> usize {
-        self.segment() * size_of::<u16>()
+        self.routing.experts * 2 * size_of::<u32>()
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.routing.experts * (1 + self.tokens) * size_of::<u32>()
     }
 
     /// The rows of the weight that a footprint needs from the first expert.
@@ -74,9 +80,25 @@ impl Experts {
         program.constant("EXPERTS", self.routing.experts);
         program.constant("SLOTS", self.routing.slots);
         program.constant("EXPERT_ROWS", self.routing.width);
-        program.constant("SEGMENT", self.segment());
-        program.constant("BY_SLOT", self.is_by_slot());
+        program.constant("TOKENS", self.tokens);
+        program.constant("FOLLOWS", self.follows);
         program.constant("SHARES_INPUT", self.shares_input);
         program.address("routes", self.routing.routes);
+    }
+
+    /// The kernel that lists each expert's slots, if that is needed and has not been done.
+    pub fn listing(&self, kernel: &Function) -> Option<Source> {
+        (self.tokens > 1 && !self.follows).then(|| {
+            let mut program = Program::new(kernel);
+            self.declare(&mut program);
+            let threads = self.slots().next_multiple_of(*LISTING_THREADS.start()).min(*LISTING_THREADS.end());
+            program.finish(MainLoop {
+                header: HEADER,
+                call: format!("list_slots<{threads}>"),
+                declarations: String::new(),
+                resident_blocks: 1,
+                launch: Launch { grid: [self.routing.experts, 1], threads, cluster: 1, ..Launch::default() },
+            })
+        })
     }
 }

@@ -3,23 +3,22 @@
 mod columns;
 mod estimate;
 mod experts;
+mod main_loop;
 pub mod tiling;
 mod weight;
 
 use anyhow::Result;
 use ingot_ir::fused::{Footprint, Section};
-use ingot_ir::launch::{Launch, TensorMap};
 use ingot_ir::{Bucket, DType, Function, Numerics, Op, Target, Value};
 use itertools::Itertools;
 use num_integer::gcd;
 
 use self::columns::Columns;
 use self::experts::Experts;
-use self::tiling::{Engine, STEP_BYTES, Tiling};
+use self::tiling::Tiling;
 use self::weight::Weight;
 use crate::emit::{MOST_LANES, Purpose, Scope, row_function};
-use crate::program::{MainLoop, Program, Source};
-use crate::wgmma::{self, Form};
+use crate::program::{Program, Source};
 
 /// How many of an epilogue's loads a thread has the registers to wait for.
 const LOADS_IN_FLIGHT: usize = 8;
@@ -103,16 +102,27 @@ impl<'a> Matmul<'a> {
         self.columns(tiling.cols).iter().flatten().map(|columns| columns.tiles).sum()
     }
 
-    fn blocks(&self, tiling: &Tiling) -> usize {
-        self.rows.div_ceil(tiling.rows).next_multiple_of(tiling.sharers)
-            * self.column_tiles(tiling)
-            * tiling.split()
-            * self.copies()
+    /// How many a full step is expected to have.
+    fn row_tiles(&self, tiling: &Tiling) -> usize {
+        self.experts.map_or(self.rows.div_ceil(tiling.rows), |experts| experts.expected_tiles(tiling.rows))
     }
 
-    /// How many times a step multiplies `rows` by `cols`.
-    fn copies(&self) -> usize {
-        self.experts.map_or(1, |experts| experts.busy_rows())
+    fn blocks_for(&self, row_tiles: usize, tiling: &Tiling) -> usize {
+        row_tiles.next_multiple_of(tiling.sharers) * self.column_tiles(tiling) * tiling.split()
+    }
+
+    /// Those with work to do in a full step.
+    fn blocks(&self, tiling: &Tiling) -> usize {
+        self.blocks_for(self.row_tiles(tiling), tiling)
+    }
+
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        self.experts.map_or(0, |experts| experts.scratch_bytes())
+    }
+
+    /// Notes that the kernel always runs straight after another `experts` over the same routes.
+    pub(crate) fn follow_experts(&mut self) {
+        self.experts.iter_mut().for_each(|experts| experts.follows = true);
     }
 
     /// The most weight rows that one copy can bring into a tile of this width.
@@ -120,11 +130,13 @@ impl<'a> Matmul<'a> {
         self.columns(tile_cols).iter().flatten().map(|columns| columns.run).fold(tile_cols / sharers, gcd)
     }
 
-    pub(crate) fn source(&self, tiling: &Tiling, target: &Target) -> Source {
+    pub(crate) fn sources(&self, tiling: &Tiling, target: &Target) -> Vec<Source> {
         let mut program = Program::over_tiles(self.kernel, self.numerics);
         program.line(String::new());
         program.line(format!("using Element = {};", self.dtype));
-        program.line(format!("using Product = {};", self.product));
+        program.line(format!("using Result = {};", self.product));
+        let row_tiles = if self.experts.is_some() { "RoutedTiles" } else { "DenseTiles" };
+        program.line(format!("template <int ROWS> using RowTiles = {row_tiles}<ROWS, Program>;"));
         program.constant("K", self.depth);
         program.constant("TILES", self.column_tiles(tiling));
         program.constant("HAS_PROLOGUE", self.has_prologue());
@@ -136,7 +148,8 @@ impl<'a> Matmul<'a> {
             program.address("input", self.input);
         }
         self.add_epilogues(&mut program, tiling);
-        program.finish(self.main_loop(tiling, target))
+        let listing = self.experts.and_then(|experts| experts.listing(self.kernel));
+        listing.into_iter().chain([program.finish(self.main_loop(tiling, target))]).collect()
     }
 
     fn add_epilogues(&self, program: &mut Program, tiling: &Tiling) {
@@ -178,80 +191,5 @@ impl<'a> Matmul<'a> {
             first_tile = end;
         }
         program.template("class F", "void with_section(u32 tile, F visit)", dispatch);
-    }
-
-    fn main_loop(&self, tiling: &Tiling, target: &Target) -> MainLoop {
-        let Tiling { rows, cols, stages, resident_blocks, sharers, .. } = *tiling;
-        let mut launch = Launch {
-            grid: [self.blocks(tiling), 1],
-            threads: tiling.threads(),
-            shared_bytes: self.shared_bytes(tiling),
-            cluster: tiling.split() * sharers,
-            ..Launch::default()
-        };
-        let mut declarations = String::new();
-        let kind = if self.experts.is_some() { "experts" } else { "matmul" };
-        let (header, call) = match tiling.engine {
-            Engine::Stream { warps } => (
-                "matmul_stream.cuh",
-                format!(
-                    "stream_{kind}<{rows}, {cols}, {warps}, {stages}, {}>",
-                    self.steps_ahead(tiling, warps, target)
-                ),
-            ),
-            Engine::Mma { warp_rows, warp_cols } => {
-                let product = format!("MmaProduct<Program, {rows}, {cols}, {warp_rows}, {warp_cols}>");
-                ("matmul_mma.cuh", format!("copied_{kind}<{product}, {stages}>"))
-            }
-            Engine::Swapped { groups } => {
-                declarations = wgmma::declare("Multiply", Form::Registers, self.dtype, rows);
-                let product = format!("SwappedProduct<Program, {rows}, {cols}, {groups}, Multiply>");
-                ("matmul_swapped.cuh", format!("copied_{kind}<{product}, {stages}>"))
-            }
-            Engine::Wgmma { .. } | Engine::Persistent => {
-                let run = self.run(cols, sharers);
-                let map = |operand: Value, rows, box_rows| TensorMap {
-                    operand: operand.index(),
-                    rows: Some(rows),
-                    cols: self.depth * self.dtype.bytes() / 2,
-                    box_rows,
-                };
-                launch.maps = vec![map(self.input, self.rows, rows), map(self.weight.codes, self.cols, run)];
-                declarations = wgmma::declare("Multiply", Form::Shared, self.dtype, cols);
-                let shape = format!("{rows}, {cols}, {run}, {stages}, {sharers}");
-                if let Engine::Wgmma { split } = tiling.engine {
-                    ("matmul_wgmma.cuh", format!("wgmma_matmul<{shape}, {split}, Multiply>"))
-                } else {
-                    launch.grid[0] = target.cores / sharers * sharers;
-
-                    ("matmul_persistent.cuh", format!("persistent_matmul<{shape}, Multiply>"))
-                }
-            }
-        };
-        if let Some(experts) = self.experts {
-            declarations.insert_str(0, "#include \"matmul_experts.cuh\"\n\n");
-            launch.grid = [self.column_tiles(tiling), experts.grid_rows()];
-        }
-        MainLoop { header, call, declarations, resident_blocks, launch }
-    }
-
-    /// The dynamic shared memory that the main loop lays out.
-    fn shared_bytes(&self, tiling: &Tiling) -> usize {
-        let Tiling { rows, cols, stages, .. } = *tiling;
-        let (sum_bytes, element_bytes) = (size_of::<f32>(), self.dtype.bytes());
-        let ring = stages * self.stage_bytes(tiling);
-        let staged_tile = |element_bytes| rows * (cols + 8) * element_bytes;
-        // wgmma reads 64 rows from the last stage, however few it has.
-        let overrun = 64usize.saturating_sub(rows + cols) * STEP_BYTES;
-        match tiling.engine {
-            Engine::Stream { warps } => {
-                let staged_input =
-                    if self.has_prologue() { rows * (self.depth + 32) * element_bytes } else { 0 };
-                warps * rows * cols * sum_bytes + staged_input
-            }
-            Engine::Mma { .. } | Engine::Swapped { .. } => ring.max(staged_tile(sum_bytes)),
-            Engine::Wgmma { .. } => (ring + overrun).max(staged_tile(sum_bytes)),
-            Engine::Persistent => ring + overrun.max(staged_tile(self.product.bytes())),
-        }
     }
 }

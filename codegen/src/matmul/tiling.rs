@@ -37,17 +37,26 @@ pub struct Tiling {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
     Stream { warps: usize },
+    Queue { warps: usize },
     Mma { warp_rows: usize, warp_cols: usize },
-    Swapped { groups: usize },
-    Wgmma { split: usize },
-    Persistent,
+    Wgmma { groups: usize, split: usize },
+    Persistent { groups: usize },
 }
 
 impl Tiling {
+    /// Whether a block's warps share out its depth, rather than its rows and columns.
+    pub fn is_narrow(&self) -> bool {
+        matches!(self.engine, Engine::Stream { .. } | Engine::Queue { .. })
+    }
+
+    pub fn is_persistent(&self) -> bool {
+        matches!(self.engine, Engine::Persistent { .. })
+    }
+
     /// How many blocks share out one tile's depth.
     pub fn split(&self) -> usize {
         match self.engine {
-            Engine::Wgmma { split } => split,
+            Engine::Wgmma { split, .. } => split,
             _ => 1,
         }
     }
@@ -55,18 +64,17 @@ impl Tiling {
     /// The threads that run the epilogue.
     pub fn workers(&self) -> usize {
         match self.engine {
-            Engine::Stream { warps } => 32 * warps,
+            Engine::Stream { warps } | Engine::Queue { warps } => 32 * warps,
             Engine::Mma { warp_rows, warp_cols } => 32 * warp_rows * warp_cols,
-            Engine::Swapped { groups } => 128 * groups,
-            Engine::Wgmma { .. } => 128 * self.rows.div_ceil(64),
-            Engine::Persistent => self.threads() - 32 - 128 * self.rows.div_ceil(64).min(2),
+            Engine::Wgmma { groups, .. } => 128 * groups,
+            Engine::Persistent { groups } => self.threads() - 32 - 128 * groups,
         }
     }
 
     pub fn threads(&self) -> usize {
         match self.engine {
             Engine::Wgmma { .. } => self.workers() + 32,
-            Engine::Persistent => 12 * 32,
+            Engine::Persistent { .. } => 12 * 32,
             _ => self.workers(),
         }
     }
@@ -78,14 +86,10 @@ impl Matmul<'_> {
         let mut tilings = Vec::new();
         let is_fp8 = self.dtype == DType::E4M3;
         if self.rows <= MAX_PROLOGUE_ROWS && !is_fp8 && !self.is_invariant() {
-            tilings.extend(self.stream_tilings());
+            tilings.extend(self.stream_tilings().chain(self.queue_tilings(target)));
         }
         if !self.has_prologue() && (!is_fp8 || target.multiplies_fp8()) {
             let mut tiled = match target.sm {
-                Some(90) if self.widens() || self.experts.is_some() => {
-                    let others = if self.is_invariant() { Vec::new() } else { self.mma_tilings(target) };
-                    [self.swapped_tilings(target), others].concat()
-                }
                 Some(90) => self.wgmma_tilings(target),
                 _ => Vec::new(),
             };
@@ -95,8 +99,7 @@ impl Matmul<'_> {
         }
         tilings.retain(|tiling| self.fits(tiling, target));
         // Where streaming is possible at all, it has the shortest path from its inputs to its results.
-        let is_tiled = |tiling: &Tiling| !matches!(tiling.engine, Engine::Stream { .. });
-        tilings.sort_by_cached_key(|tiling| (is_tiled(tiling), self.estimate_ns(tiling, target) as u64));
+        tilings.sort_by_cached_key(|tiling| (!tiling.is_narrow(), self.estimate_ns(tiling, target) as u64));
         tilings
     }
 
@@ -128,11 +131,20 @@ impl Matmul<'_> {
                 Engine::Mma { warp_cols, .. } => {
                     rows * cols / tiling.workers() + 88 + to_widen(cols / warp_cols / 8, 1)
                 }
-                Engine::Swapped { groups } => {
-                    rows * cols / tiling.workers() + 64 + to_widen(cols / groups / 32, 2)
+                Engine::Queue { warps } => {
+                    let held = (cols * self.factor_spans(warps)).div_ceil(32 * warps) * factors;
+                    let sums = cols / 4 * rows.div_ceil(8) * if factors > 0 { 2 } else { 1 };
+                    48 + 3 * cols / 4 + sums.max(held) + rows * widening / 2
                 }
-                Engine::Wgmma { .. } => (cols / 2 + 28).max(80),
-                Engine::Persistent => (rows.div_ceil(128) * cols / 2 + 28).max(168),
+                // Only the feeding warp gathers.
+                Engine::Wgmma { groups, .. } | Engine::Persistent { groups } => {
+                    let sums = if widening > 1 {
+                        rows / 2 + 12 + 4 * factors
+                    } else {
+                        rows.div_ceil(64 * groups) * cols / 2
+                    };
+                    return (sums + 28).max(if tiling.is_persistent() { 168 } else { 80 });
+                }
             }
     }
 
@@ -145,8 +157,8 @@ impl Matmul<'_> {
 
     /// How many more steps a streaming block asks L2 for while its predecessor runs.
     pub(super) fn steps_ahead(&self, tiling: &Tiling, warps: usize, target: &Target) -> usize {
-        // An expert's block knows its weights only when the predecessor has ended.
-        if self.experts.is_some() {
+        // An expert's block may know its weights only when the predecessor has ended.
+        if self.experts.is_some_and(|experts| !experts.follows) {
             return 0;
         }
         let blocks = self.blocks(tiling).min(target.cores * tiling.resident_blocks);
@@ -157,9 +169,14 @@ impl Matmul<'_> {
     }
 
     /// How much of the depth one stage holds.
-    fn step(&self, engine: Engine) -> usize {
-        let dtype = if let Engine::Stream { .. } = engine { self.weight.dtype() } else { self.dtype };
-        8 * STEP_BYTES / dtype.bits()
+    pub(super) fn step(&self, engine: Engine) -> usize {
+        match engine {
+            Engine::Stream { .. } | Engine::Queue { .. } => 8 * STEP_BYTES / self.weight.dtype().bits(),
+            Engine::Wgmma { .. } | Engine::Persistent { .. } if self.widens() => {
+                2 * STEP_BYTES / self.dtype.bytes()
+            }
+            _ => STEP_BYTES / self.dtype.bytes(),
+        }
     }
 
     pub(super) fn steps(&self, engine: Engine) -> usize {
@@ -186,6 +203,20 @@ impl Matmul<'_> {
             })
     }
 
+    fn queue_tilings(&self, target: &Target) -> impl Iterator<Item = Tiling> {
+        let shapes = iproduct!([16, 32, 48, 64], [2, 4, 8, 12, 16], [1, 2, 3, 4, 6, 8]);
+        shapes.filter_map(move |(cols, warps, stages)| {
+            let (engine, rows) = (Engine::Queue { warps }, self.rows.next_power_of_two());
+            let steps = self.steps(engine).div_ceil(warps);
+            let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0, sharers: 1 };
+            let by_memory =
+                (target.shared_bytes + 1024) / (self.shared_bytes(&tiling) + self.shared_overhead());
+            let resident_blocks = self.blocks_by_registers(&tiling).min(by_memory).min(16);
+            ((steps.min(2)..=steps).contains(&stages) && (warps <= 4 || warps <= self.steps(engine)))
+                .then_some(Tiling { resident_blocks, ..tiling })
+        })
+    }
+
     fn mma_tilings(&self, target: &Target) -> Vec<Tiling> {
         let shapes = [
             (16, 32, 1, 2),
@@ -207,14 +238,6 @@ impl Matmul<'_> {
             .collect()
     }
 
-    fn swapped_tilings(&self, target: &Target) -> Vec<Tiling> {
-        let shapes = iproduct!([32, 64, 128, 256], [(64, 1), (128, 2), (256, 2)], [1, 2, 3]);
-        let tiling = |(rows, (cols, groups), resident_blocks)| {
-            self.with_most_stages(Engine::Swapped { groups }, rows, cols, resident_blocks, target)
-        };
-        shapes.filter_map(tiling).collect()
-    }
-
     fn wgmma_tilings(&self, target: &Target) -> Vec<Tiling> {
         // A mixed step seldom has more than a few outputs, which tall or shared tiles would pad.
         let is_sparse = self.kernel.extent() == Rows::Outputs;
@@ -222,19 +245,37 @@ impl Matmul<'_> {
         let whole = self.rows.next_multiple_of(if self.rows < 64 { 8 } else { 64 });
         let heights =
             [whole, 64, 128, 192, 256].into_iter().filter(|&rows| rows <= whole.min(tallest)).unique();
-        let widths = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256]
-            .into_iter()
-            .filter(|&cols| self.run(cols, 1).is_multiple_of(8));
+        let widths = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256].into_iter().filter(|&cols| {
+            self.run(cols, 1).is_multiple_of(8) && (cols.is_multiple_of(64) || !self.widens())
+        });
+        let groups = |rows: usize, cols: usize| if self.widens() { cols / 64 } else { rows.div_ceil(64) };
         let splits = [1, 2, 3, 4, 6, 8]
             .into_iter()
-            .filter(|&split| split == 1 || 2 * split <= self.steps(Engine::Wgmma { split }));
+            .filter(|&split| split == 1 || 2 * split <= self.steps(Engine::Wgmma { groups: 1, split }));
         let tiling = |(rows, cols, split, resident_blocks)| {
-            self.with_most_stages(Engine::Wgmma { split }, rows, cols, resident_blocks, target)
+            self.with_most_stages(
+                Engine::Wgmma { groups: groups(rows, cols), split },
+                rows,
+                cols,
+                resident_blocks,
+                target,
+            )
         };
-        let persistent = iproduct!(heights.clone().filter(|&rows| rows != 192), widths.clone())
-            .filter_map(|(rows, cols)| self.with_most_stages(Engine::Persistent, rows, cols, 1, target));
+        let persistent = iproduct!(heights.clone(), widths.clone())
+            .filter(|&(rows, cols)| if self.widens() { cols <= 128 } else { rows != 192 })
+            .filter_map(|(rows, cols)| {
+                self.with_most_stages(
+                    Engine::Persistent { groups: groups(rows, cols).min(2) },
+                    rows,
+                    cols,
+                    1,
+                    target,
+                )
+            });
         let shared = |tiling: Tiling| {
             let can_share = !is_sparse
+                && !self.widens()
+                && self.experts.is_none()
                 && tiling.split() == 1
                 && tiling.rows < self.rows
                 && self.run(tiling.cols, 2).is_multiple_of(8);
@@ -255,7 +296,7 @@ impl Matmul<'_> {
     ) -> Option<Tiling> {
         let budget = (target.shared_bytes + 1024) / resident_blocks - self.shared_overhead();
         let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks, sharers: 1 };
-        let useful = if engine == Engine::Persistent {
+        let useful = if tiling.is_persistent() {
             MOST_STAGES
         } else {
             self.steps(engine).div_ceil(tiling.split()).clamp(3, MOST_STAGES)
@@ -272,9 +313,9 @@ impl Display for Tiling {
         match self.engine {
             Engine::Stream { warps } => write!(f, "stream warps={warps}")?,
             Engine::Mma { warp_rows, warp_cols } => write!(f, "mma warps={warp_rows}x{warp_cols}")?,
-            Engine::Swapped { groups } => write!(f, "swapped groups={groups}")?,
-            Engine::Wgmma { split } => write!(f, "wgmma split={split}")?,
-            Engine::Persistent => write!(f, "persistent")?,
+            Engine::Queue { warps } => write!(f, "queue warps={warps}")?,
+            Engine::Wgmma { split, .. } => write!(f, "wgmma split={split}")?,
+            Engine::Persistent { .. } => write!(f, "persistent")?,
         }
         write!(
             f,

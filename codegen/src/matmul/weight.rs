@@ -3,12 +3,14 @@
 use anyhow::{Result, ensure};
 use ingot_ir::{DType, Function, Op, Type, Value};
 use itertools::Itertools;
+use num_integer::gcd;
 
 use crate::emit::parameter;
 use crate::program::Program;
 
 /// Main loops take up to this many neighbouring columns to be of one group.
 const GROUP_GRAIN: usize = 32;
+const WIDEST_SPAN: usize = 128;
 
 #[derive(Clone)]
 pub struct Weight<'a> {
@@ -43,9 +45,16 @@ impl<'a> Weight<'a> {
         self.ty.dtype
     }
 
+    /// How many neighbouring columns a main loop takes to have the same factors.
+    pub fn span(&self) -> usize {
+        if self.group >= self.ty.cols { WIDEST_SPAN } else { gcd(self.group, WIDEST_SPAN) }
+    }
+
     pub fn declare(&self, program: &mut Program) {
         program.line(format!("using Weight = {};", self.dtype()));
         program.address("weight", self.codes);
+        program.constant("HAS_FACTORS", !self.factors.is_empty());
+        program.constant("FACTOR_SPAN", self.span());
         let groups = self.ty.cols.div_ceil(self.group);
         // Main loops ask for columns past the end too, whose inputs are zero.
         let at = format!("row * {groups} + min(col / {}, {}u)", self.group, groups - 1);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID, CUresult};
 use cudarc::driver::{CudaContext, CudaStream};
-use ingot_ir::launch::Launch;
+use ingot_ir::launch::{Launch, TensorMap};
 
 /// Runs a driver call that fills in its first argument.
 ///
@@ -229,10 +229,15 @@ impl Graph {
     }
 }
 
-/// Encodes a tensor map, as [`ingot_ir::launch::TensorMap`] describes it, for a matrix at this address.
-pub fn tensor_map(address: u64, rows: usize, cols: usize, box_rows: usize) -> Result<[u64; 16]> {
+/// Encodes a tensor map, for a matrix of `rows` at this address.
+pub fn tensor_map(address: u64, rows: usize, map: &TensorMap) -> Result<[u64; 16]> {
+    let TensorMap { cols, box_rows, box_cols, .. } = *map;
+    let swizzle = match box_cols {
+        32 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
     let (extents, row_bytes) = ([cols as u64, rows as u64], [2 * cols as u64]);
-    let (box_extents, steps) = ([64, box_rows as u32], [1, 1]);
+    let (box_extents, steps) = ([box_cols as u32, box_rows as u32], [1, 1]);
     // SAFETY: each array has the length that a map of rank 2 needs, and encoding reads no device memory.
     let map = unsafe {
         created(|out| {
@@ -246,7 +251,7 @@ pub fn tensor_map(address: u64, rows: usize, cols: usize, box_rows: usize) -> Re
                 box_extents.as_ptr(),
                 steps.as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -158,7 +158,7 @@ impl Binder<'_> {
                 }
                 (None, _) => bail!("only a cache has no size in the plan"),
             };
-            driver::tensor_map(self.address(place), rows, map.cols, map.box_rows)
+            driver::tensor_map(self.address(place), rows, map)
         };
         let maps = launch.maps.iter().map(encode).collect::<Result<_>>()?;
         Ok(BoundLaunch {

@@ -75,7 +75,7 @@ impl Items {
         let decodes = || chunks.iter().enumerate().filter(|(_, chunk)| chunk.rows.len() == 1);
         let own_keys = |index: usize| shared[index].0..chunks[index].position + 1;
         let total: usize = decodes().map(|(index, _)| own_keys(index).len()).sum();
-        let share = total.div_ceil(work.decode_items).max(2 * work.decode_granule);
+        let share = total.div_ceil(work.decode_items).max(work.decode_granule);
 
         let (mut first_places, mut place) = (vec![0; chunks.len()], 0);
         for (index, chunk) in decodes() {

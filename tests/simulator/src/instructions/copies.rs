@@ -13,6 +13,9 @@ pub fn decode(op: &mut Decoder) -> Result<Action> {
     if op.has("bulk") {
         return bulk(op);
     }
+    if op.has("mbarrier") {
+        return arrive_after(op);
+    }
     match op.one_of(&["commit_group", "wait_group", "wait_all"]) {
         Some("commit_group") => action(|machine| {
             lanes_of(machine.active).for_each(|lane| machine.warp.commits[lane] += 1);
@@ -46,6 +49,25 @@ fn start(op: &mut Decoder) -> Result<Action> {
             let group = machine.warp.commits[lane];
             machine.warp.copies.push(AsyncCopy { lane, group, to: to[lane], count, bytes });
             Ok(())
+        })
+    })
+}
+
+/// Hands each active lane's copies to an mbarrier, which lands them when it is waited for.
+fn arrive_after(op: &mut Decoder) -> Result<Action> {
+    ensure!(op.has("arrive") && op.has("noinc"), "it must count as one of the mbarrier's arrivals");
+    let (window, _) = (op.window(), op.ty()?);
+    let barrier = op.address(0, window)?;
+    action(move |machine| {
+        machine.each_lane(|machine, lane| {
+            let copies = Vec::from_iter(machine.warp.copies.extract_if(.., |copy| copy.lane == lane));
+            let (_, barrier) = machine.owner(barrier.get(machine))?;
+            for copy in copies {
+                let (block, to) = machine.owner(copy.to)?;
+                block.mbarrier(barrier)?.update(0, copy.count as i64)?;
+                block.start_bulk_copy(to, copy.bytes[..copy.count].to_vec(), barrier)?;
+            }
+            machine.block().mbarrier(barrier)?.update(1, 0)
         })
     })
 }
