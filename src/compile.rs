@@ -138,7 +138,11 @@ impl Display for Compilation {
             f,
             "{} in {} for {}",
             self.config.family.architecture, self.settings.dtype, self.settings.target
-        )
+        )?;
+        match self.settings.tensor_parallel_size {
+            1 => Ok(()),
+            ranks => write!(f, ", as each of {ranks} ranks"),
+        }
     }
 }
 

@@ -25,6 +25,7 @@ pub struct Estimated<'a> {
     pub calls: usize,
     /// Only a matmul on a GPU has tiles.
     pub tiled: Option<Tiled<'a>>,
+    bucket: Bucket,
     target: &'a Target,
 }
 
@@ -39,7 +40,7 @@ impl<'a> Estimator<'a> {
             } else {
                 None
             };
-            Ok(Estimated { index, function, calls: calls[&index], tiled, target })
+            Ok(Estimated { index, function, calls: calls[&index], tiled, bucket, target })
         };
         Ok(Self { bucket, kernels: called().unique().map(estimated).collect::<Result<_>>()? })
     }
@@ -52,6 +53,9 @@ impl<'a> Estimator<'a> {
 impl Estimated<'_> {
     /// A tiled matmul goes by the model that ranks its tilings, and any other kernel by the hardware's limits.
     pub fn call_ns(&self, step: &Step) -> f64 {
+        if let Some(exchange) = self.function.exchange() {
+            return self.target.exchange_ns(exchange, self.bucket);
+        }
         let rows = bench::rows(self.function, step);
         let tiled_ns = self.tiled.as_ref().and_then(|tiled| tiled.ns_for_rows(rows, self.target));
         tiled_ns

@@ -11,6 +11,7 @@ mod llm;
 mod load;
 pub mod names;
 mod options;
+mod parallel;
 mod settings;
 mod source;
 mod speculation;

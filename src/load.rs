@@ -9,7 +9,7 @@ use ingot_ir::{Plan, Target};
 use ingot_models::{Config, Weights};
 use ingot_runtime::artifact::{Artifact, Header, Inputs};
 use ingot_runtime::cpu::CpuExecutor;
-use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions, Link};
 use ingot_runtime::inspect::Inspect;
 use ingot_runtime::step::{Executor, PoolOptions};
 use serde_json::json;
@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::compile::{BUILD, Compilation, graph_digest, read_config};
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
-use crate::{Device, LoadFormat, ModelOptions, settings, speculation};
+use crate::{Device, LoadFormat, ModelOptions, parallel, settings, speculation};
 
 pub struct Loaded {
     pub executor: Box<dyn Executor>,
@@ -74,6 +74,11 @@ impl Prepared {
             refuse_other_config(header, &config, &source.model.name)?;
         }
         let device = Opened::new(options, header)?;
+        let settings = match header {
+            Some(header) => header.settings.clone(),
+            None => settings::with_flags(&settings::defaults(&config, &device.target()?), flags),
+        };
+        parallel::refuse_early(options, &settings, &config, device.gpu.is_some())?;
         let (folder, weights) =
             timed("opened the checkpoint", || open_weights(&source, options.load_format))?;
 
@@ -81,7 +86,6 @@ impl Prepared {
             Some(artifact) => artifact,
             None => timed("got the compiled model", || {
                 untie_if_stored_apart(&mut config, &weights);
-                let settings = settings::with_flags(&settings::defaults(&config, &device.target()?), flags);
                 Compilation {
                     config: config.clone(),
                     settings: settings::with_quantisation(settings, &config),
@@ -96,7 +100,15 @@ impl Prepared {
     }
 
     pub fn start(self) -> Result<Box<dyn Executor>> {
-        Ok(self.device.start(self.artifact.plan, self.artifact.code, &self.weights, self.pool)?)
+        let (device, plan, weights, pool) = (&self.device, &self.artifact.plan, &self.weights, self.pool);
+        Ok(match (plan.ranks(), &device.gpu) {
+            (1, _) => device.start(self.artifact.plan, self.artifact.code, weights, pool)?,
+            (_, None) => Box::new(CpuExecutor::ranks(plan, weights, pool)?),
+            (ranks, Some(_)) => {
+                let links = timed("connected the GPUs", || Link::over_nccl(Gpu::open_several(ranks)?))?;
+                Box::new(CudaExecutor::ranks(links, plan, self.code()?, weights, pool, device.launch)?)
+            }
+        })
     }
 
     pub fn code(&self) -> Result<&DeviceCode> {

@@ -38,6 +38,9 @@ pub struct CompileOptions {
     /// Give each request the same bits whatever else is in its steps, at some cost in speed
     #[arg(long)]
     pub batch_invariant: bool,
+    /// How many GPUs, or groups of CPU threads, share the model [default: 1]
+    #[arg(long, value_name = "N")]
+    pub tensor_parallel_size: Option<usize>,
     /// The most tokens in one step [default: by target, from 512 to 8192]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     pub max_num_batched_tokens: Option<usize>,

@@ -37,6 +37,7 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
         fp8_on_load: false,
         fp8_cache: false,
         numerics: Numerics::Fast,
+        tensor_parallel_size: 1,
     }
 }
 
@@ -73,6 +74,7 @@ pub fn with_flags(base: &Settings, flags: &CompileOptions) -> Settings {
         fp8_on_load: base.fp8_on_load,
         fp8_cache: base.fp8_cache,
         numerics: if flags.batch_invariant { Numerics::BatchInvariant } else { base.numerics },
+        tensor_parallel_size: flags.tensor_parallel_size.unwrap_or(base.tensor_parallel_size),
     }
 }
 
@@ -124,6 +126,7 @@ pub fn refuse_conflicts(compiled: &Settings, flags: &CompileOptions, config: &Co
     agree("dtype", flags.dtype.dtype(), compiled.dtype)?;
     agree("max-num-batched-tokens", flags.max_num_batched_tokens, compiled.max_num_batched_tokens)?;
     agree("max-num-seqs", flags.max_num_seqs, compiled.max_num_seqs)?;
+    agree("tensor-parallel-size", flags.tensor_parallel_size, compiled.tensor_parallel_size)?;
     let asked = with_quantisation(compiled.clone(), config);
     let (name, cache) =
         (|is_fp8| if is_fp8 { "fp8" } else { "None" }, |is_fp8| if is_fp8 { "fp8" } else { "auto" });
@@ -172,7 +175,12 @@ pub fn pass_options(settings: &Settings) -> Result<ingot_passes::Options> {
         buckets.retain(|bucket| bucket.phase == Phase::Decode);
         buckets.extend(smaller.chain([tokens]).map(|size| Bucket::mixed(size, sequences)));
     }
-    Ok(ingot_passes::Options { target, buckets, numerics: settings.numerics })
+    Ok(ingot_passes::Options {
+        target,
+        buckets,
+        numerics: settings.numerics,
+        ranks: settings.tensor_parallel_size,
+    })
 }
 
 pub fn passes_off(settings: &Settings) -> Result<Vec<Pass>> {

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Result, ensure};
 use ingot_ir::launch::{AttentionWork, DeviceCode, Launch, ScheduleCode};
+use ingot_ir::parallel::{Collective, Exchange};
 use ingot_ir::plan::{Call, Schedule};
-use ingot_ir::{DType, Function, Numerics, Op, Plan, Target, Value};
+use ingot_ir::{Bucket, DType, Function, Numerics, Op, Plan, Target, Value};
 use itertools::Itertools;
 
 use crate::attention::Attention;
@@ -16,7 +17,7 @@ use crate::matmul::tiling::Tiling;
 use crate::program::Source;
 use crate::sampling::Sampling;
 use crate::tiled::Tiled;
-use crate::{loops, route};
+use crate::{all_gather, loops, route};
 
 /// Picks one of a matmul's tilings, which come most promising first.
 pub type Chooser<'a> = &'a dyn Fn(&Matmul, &[Tiling]) -> Tiling;
@@ -64,6 +65,7 @@ impl Generator<'_> {
             let kernel = &self.plan.kernels[index];
             let sources =
                 match (checked_anchor(kernel)?, Tiled::new(kernel, bucket, numerics, target, self.choose)?) {
+                    _ if let Some(exchange) = kernel.exchange() => self.after(exchange, kernel, bucket),
                     (None, _) => vec![loops::source(kernel, bucket, numerics, target)],
                     (_, Some(Tiled { mut matmul, chosen, .. })) => {
                         if self.follows_experts(schedule, index) {
@@ -126,6 +128,16 @@ impl Generator<'_> {
         calls.all(|(call, previous)| previous.is_some() && previous == routes(call))
     }
 
+    /// What must follow a collective.
+    fn after(&mut self, exchange: Exchange, kernel: &Function, bucket: Bucket) -> Vec<Source> {
+        if exchange.collective == Collective::AllReduce {
+            return Vec::new();
+        }
+        self.code.scratch_bytes =
+            self.code.scratch_bytes.max(exchange.ranks * bucket.bytes(exchange.operand));
+        vec![all_gather::source(kernel, exchange, bucket)]
+    }
+
     fn launches(&mut self, sources: Vec<Source>) -> Vec<Launch> {
         sources.into_iter().map(|source| self.launch(source)).collect()
     }
@@ -144,7 +156,8 @@ impl Generator<'_> {
 
 fn checked_anchor(kernel: &Function) -> Result<Option<Value>> {
     let anchor = kernel.anchor();
-    let multiplies = anchor.filter(|&anchor| !matches!(kernel[anchor].op, Op::Route { .. }));
+    let multiplies =
+        anchor.filter(|&anchor| !matches!(kernel[anchor].op, Op::Route { .. } | Op::Collective { .. }));
     let dtype = multiplies.map(|anchor| kernel[kernel[anchor].operands[0]].ty.dtype);
     ensure!(
         dtype != Some(DType::F32),

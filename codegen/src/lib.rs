@@ -1,5 +1,6 @@
 //! Turns a plan's fused groups into CUDA: generated row functions around the main loops in `ingot-kernels`.
 
+mod all_gather;
 mod assemble;
 mod attention;
 mod column;

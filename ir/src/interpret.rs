@@ -1,10 +1,12 @@
 //! The reference interpreter: the meaning of every op, written for clarity alone.
 
 use std::collections::HashMap;
+use std::iter;
 
 use itertools::Itertools;
 
 use crate::op::route;
+use crate::parallel::{Axis, Collective, Shard};
 use crate::{DType, Function, Input, Module, Node, Op, Type};
 
 /// A value's rows. Integers are held as floats, which is exact for every extent that the verifier allows.
@@ -20,12 +22,12 @@ pub struct Token {
     pub is_output: bool,
 }
 
-/// Runs steps of a verified module, and keeps its caches between them.
+/// Runs steps of a verified module, and keeps its caches between them. It plays every rank of a sharded one.
 pub struct Interpreter<W> {
     main: Function,
     weights: W,
-    /// Keyed by cache, sequence and position.
-    cached: HashMap<(usize, usize, usize), Vec<f32>>,
+    /// Keyed by rank, cache, sequence and position.
+    cached: HashMap<[usize; 4], Vec<f32>>,
 }
 
 impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
@@ -38,25 +40,46 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
     /// or a previous one.
     pub fn step(&mut self, tokens: &[Token]) -> Vec<Matrix> {
         let main = self.main.clone();
-        let names = main.value_names();
-        let mut values: Vec<Matrix> = Vec::new();
-        for (value, node) in main.nodes() {
-            let operands: Vec<&Matrix> =
-                node.operands.iter().map(|operand| &values[operand.index()]).collect();
-            let mut exact = self.evaluate(node, &names[value.index()], &operands, tokens);
+        let (names, count) = (main.value_names(), main.ranks());
+        let mut ranks: Vec<Vec<Matrix>> = vec![Vec::new(); count];
+        for ((value, node), rank) in main.nodes().flat_map(|node| iter::repeat(node).zip(0..count)) {
+            let operands: Vec<&Matrix> = match node.op {
+                Op::Collective { .. } => {
+                    ranks.iter().map(|values| &values[node.operands[0].index()]).collect()
+                }
+                _ => node.operands.iter().map(|operand| &ranks[rank][operand.index()]).collect(),
+            };
+            let mut exact = self.evaluate(node, &names[value.index()], rank, &operands, tokens);
             exact.iter_mut().flatten().for_each(|x| *x = node.ty.dtype.round(*x));
-            values.push(exact);
+            ranks[rank].push(exact);
         }
-        main.results.iter().map(|result| values[result.index()].clone()).collect()
+        main.results.iter().map(|result| ranks[0][result.index()].clone()).collect()
     }
 
-    fn evaluate(&mut self, node: &Node, name: &str, operands: &[&Matrix], tokens: &[Token]) -> Matrix {
+    /// A collective's `operands` are those of all ranks.
+    fn evaluate(
+        &mut self,
+        node: &Node,
+        name: &str,
+        rank: usize,
+        operands: &[&Matrix],
+        tokens: &[Token],
+    ) -> Matrix {
         let map_rows = |row: &dyn Fn(usize, &[f32]) -> Vec<f32>| -> Matrix {
             operands[0].iter().enumerate().map(|(index, x)| row(index, x)).collect()
         };
         match &node.op {
             Op::Param => (self.weights)(name, node.ty),
-            Op::Weight(name) => (self.weights)(name, node.ty),
+            Op::Weight(name, None) => (self.weights)(name, node.ty),
+            Op::Weight(name, Some(shard @ Shard { axis, cut })) => {
+                let whole = (self.weights)(name, shard.whole_of(node.ty));
+                let element = |row: usize, col: usize| match axis {
+                    Axis::Rows => whole[cut.source(rank, row)][col],
+                    Axis::Columns => whole[row][cut.source(rank, col)],
+                };
+                let row = |row| (0..node.ty.cols).map(|col| element(row, col)).collect();
+                (0..node.ty.fixed_rows().unwrap_or(0)).map(row).collect()
+            }
             Op::Input(Input::TokenIds) => tokens.iter().map(|token| vec![token.id as f32]).collect(),
             Op::Input(Input::Positions) => tokens.iter().map(|token| vec![token.position as f32]).collect(),
             Op::Input(Input::OutputRows) => {
@@ -116,16 +139,22 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
             Op::Append { .. } => {
                 for (token, row) in tokens.iter().zip(operands[1]) {
                     let row = row.iter().map(|&x| node.ty.dtype.round(x)).collect();
-                    self.cached.insert((self.cache_of(node), token.sequence, token.position), row);
+                    self.cached.insert([rank, self.cache_of(node), token.sequence, token.position], row);
                 }
                 Matrix::new()
             }
             &Op::Attention { head, scale, window } => map_rows(&|row, q| {
                 let [keys, values] =
-                    [1, 2].map(|side| self.history(&self.main[node.operands[side]], tokens[row]));
+                    [1, 2].map(|side| self.history(&self.main[node.operands[side]], rank, tokens[row]));
                 let first = window.map_or(0, |window| keys.len().saturating_sub(window.get() as usize));
                 attend(q, &keys[first..], &values[first..], head, scale.get())
             }),
+            Op::Collective { kind: Collective::AllReduce, .. } => map_rows(&|row, x| {
+                (0..x.len()).map(|col| operands.iter().map(|term| term[row][col]).sum()).collect()
+            }),
+            Op::Collective { kind: Collective::AllGather, .. } => {
+                map_rows(&|row, _| operands.iter().flat_map(|part| &part[row]).copied().collect())
+            }
             Op::Call(_) | Op::Result(_) => unreachable!("calls are inlined"),
         }
     }
@@ -135,9 +164,11 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
         append.operands[0].index()
     }
 
-    fn history(&self, append: &Node, token: Token) -> Vec<&[f32]> {
+    fn history(&self, append: &Node, rank: usize, token: Token) -> Vec<&[f32]> {
         let cache = self.cache_of(append);
-        (0..=token.position).map(|position| &self.cached[&(cache, token.sequence, position)][..]).collect()
+        (0..=token.position)
+            .map(|position| &self.cached[&[rank, cache, token.sequence, position]][..])
+            .collect()
     }
 }
 

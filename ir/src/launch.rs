@@ -15,7 +15,7 @@ pub struct DeviceCode {
     pub settle: Launch,
     /// Whether the kernels are tuned to start before their predecessors end.
     pub overlaps: bool,
-    /// The working memory of sampling, and of mixtures of experts.
+    /// The working memory of sampling and of mixtures of experts, and where an all-gather arrives.
     pub scratch_bytes: usize,
     /// Where attention's blocks pass each other results. It must start with every bit set.
     pub mailbox_bytes: usize,

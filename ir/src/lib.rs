@@ -12,6 +12,7 @@ pub mod interpret;
 pub mod launch;
 pub mod op;
 pub mod outline;
+pub mod parallel;
 pub mod plan;
 pub mod target;
 pub mod text;

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString};
 
+use crate::parallel::{Collective, Shard};
 use crate::{DType, Rows, Type};
 
 /// What a node computes from its operands.
@@ -14,8 +15,8 @@ pub enum Op {
     /// One of the function's parameters, which are numbered in node order.
     Param,
     Input(Input),
-    /// The checkpoint's tensor of this name. A vector is a matrix of one row.
-    Weight(String),
+    /// The checkpoint's tensor of this name, or this rank's shard of it. A vector is a matrix of one row.
+    Weight(String, Option<Shard>),
     /// A paged cache of keys or of values, as the previous step left it.
     Cache(usize),
     /// A row of numbers that follow from the model's configuration.
@@ -76,6 +77,11 @@ pub enum Op {
         scale: Scalar,
         window: Option<NonZero<u32>>,
     },
+    /// Joins the operands of this many ranks.
+    Collective {
+        kind: Collective,
+        ranks: usize,
+    },
     /// The first result of the module's function with this index.
     Call(usize),
     /// `result call` is a later result of a call.
@@ -85,16 +91,17 @@ pub enum Op {
 impl Op {
     /// Whether the value comes from outside the function.
     pub fn is_external(&self) -> bool {
-        matches!(self, Self::Param | Self::Input(_) | Self::Weight(_) | Self::Cache(_) | Self::Table(_))
+        matches!(self, Self::Param | Self::Input(_) | Self::Weight(..) | Self::Cache(_) | Self::Table(_))
     }
 
     pub fn is_elementwise(&self) -> bool {
         matches!(self, Self::Unary(_) | Self::Binary(_))
     }
 
-    /// Whether a hand-written main loop computes the op. A kernel has at most one of these.
+    /// Whether a hand-written main loop or a library computes the op. A kernel has at most one of these.
     pub fn is_anchor(&self) -> bool {
-        self.is_matmul() || matches!(self, Self::Attention { .. } | Self::Route { .. })
+        self.is_matmul()
+            || matches!(self, Self::Attention { .. } | Self::Route { .. } | Self::Collective { .. })
     }
 
     /// Whether the op multiplies its first operand by its second, a weight.

@@ -1,6 +1,7 @@
 //! Moves groups of nodes into functions, and back.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 
 use crate::{Function, Module, Op, Value};
 
@@ -118,14 +119,21 @@ impl Module {
 
     /// The main function with every call replaced by the callee's nodes.
     pub fn inlined(&self) -> Function {
+        self.inlined_with_calls().0
+    }
+
+    /// The same, with the indices of the nodes that each call became.
+    pub fn inlined_with_calls(&self) -> (Function, Vec<Range<usize>>) {
+        let mut calls = Vec::new();
         let mut results: HashMap<Value, Vec<Value>> = HashMap::new();
-        self.main.rebuild(|flat, value, node| match node.op {
+        let flat = self.main.rebuild(|flat, value, node| match node.op {
             Op::Call(callee) => {
-                let callee = &self.functions[callee];
+                let (callee, first) = (&self.functions[callee], flat.node_count());
                 let mut copies: HashMap<Value, Value> = callee.params().zip(node.operands).collect();
                 for inner in callee.values() {
                     callee.copy_into(flat, inner, &mut copies);
                 }
+                calls.push(first..flat.node_count());
                 let copy_result = |result: &Value| {
                     copies.get(result).copied().unwrap_or_else(|| flat.keep(callee[*result].clone()))
                 };
@@ -133,6 +141,7 @@ impl Module {
             }
             Op::Result(index) => results[&self.main[value].operands[0]][index],
             _ => flat.keep(node),
-        })
+        });
+        (flat, calls)
     }
 }

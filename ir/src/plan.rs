@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::parallel::Shard;
 use crate::{Bucket, DType, Function, Input, Scalar, Type};
 
 /// Tokens in one page of the KV cache.
@@ -53,11 +54,12 @@ pub enum Source {
     Table(Vec<Scalar>),
 }
 
-/// A checkpoint tensor as wide as its recipe.
+/// A checkpoint tensor, or a rank's shard of one, as wide as its recipe.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Part {
     pub name: String,
     pub rows: usize,
+    pub shard: Option<Shard>,
 }
 
 /// One cache of keys or of values, which a GPU lays out as `[page][head][PAGE_TOKENS][head_size]`.
@@ -107,6 +109,11 @@ impl Plan {
     /// The bytes that one page takes across all caches.
     pub fn page_bytes(&self) -> usize {
         self.caches.iter().map(|cache| cache.page_bytes()).sum()
+    }
+
+    /// How many ranks run the plan together. Its weights, caches and arena are those of one.
+    pub fn ranks(&self) -> usize {
+        self.kernels.iter().map(Function::ranks).max().unwrap_or(1)
     }
 
     pub fn buckets(&self) -> Vec<Bucket> {

@@ -7,6 +7,12 @@ use anyhow::{Error, Result, anyhow};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::Bucket;
+use crate::parallel::{Collective, Exchange};
+
+/// What a collective takes however little it moves. This is assumed, as are the links' rates.
+const COLLECTIVE_NS: f64 = 10_000.0;
+
 /// A kind of processor, with the figures of its most common example that the cost models use.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
@@ -62,6 +68,19 @@ impl Target {
     /// Whether its tensor cores multiply FP8, at twice the rate of `flops`.
     pub fn multiplies_fp8(&self) -> bool {
         self.sm >= Some(89)
+    }
+
+    /// The time of a collective around a ring, at four fifths of the rate of NVLink or of PCIe 4.
+    pub fn exchange_ns(&self, Exchange { collective, ranks, operand }: Exchange, bucket: Bucket) -> f64 {
+        let link = match self.sm {
+            None => self.bandwidth,
+            Some(80) => 300.0,
+            Some(90) => 450.0,
+            Some(100) => 900.0,
+            Some(_) => 32.0,
+        };
+        let each_hop = if collective == Collective::AllReduce { 2.0 / ranks as f64 } else { 1.0 };
+        COLLECTIVE_NS + ((ranks - 1) * bucket.bytes(operand)) as f64 * each_hop / (0.8 * link)
     }
 
     /// Whether a kernel may start before its predecessor ends (programmatic dependent launch).

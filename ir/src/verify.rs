@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
+use crate::parallel::{Axis, Collective, Cut, MAX_RANKS, Shard};
 use crate::{Binary, DType, Function, Input, Module, Node, Op, Rows, Type, Value};
 
 /// Keeps every product of two extents far from overflow.
@@ -127,8 +128,36 @@ impl Op {
                 );
                 ty(q.rows, q.cols)
             }
+            (&Op::Collective { kind, ranks }, [x])
+                if x.is_activation() && x.dtype == dtype && (1..=MAX_RANKS).contains(&ranks) =>
+            {
+                ensure!(
+                    kind == Collective::AllGather || dtype.is_plain_float(),
+                    "ranks cannot add up {dtype}"
+                );
+                ty(x.rows, if kind == Collective::AllGather { ranks * x.cols } else { x.cols })
+            }
             _ => bail!("`{self}` cannot make {dtype} from ({})", operands.iter().join(", ")),
         })
+    }
+}
+
+impl Shard {
+    /// Whether each of this many ranks gets a part of this type, in whole bytes and from within the tensor.
+    pub fn fits(self, part: Type, ranks: usize) -> bool {
+        let Cut { start, width, period, sharing } = self.cut;
+        let is_extent = |extent: usize| (1..=MAX_EXTENT).contains(&extent);
+        if start > MAX_EXTENT || ![width, period, sharing].into_iter().all(is_extent) {
+            return false;
+        }
+        let whole = self.whole_of(part);
+        let splits_words =
+            part.dtype == DType::U4 && self.axis == Axis::Columns && (start | width | period) % 8 != 0;
+        self.cut.of_rank(ranks - 1).end <= period
+            && self.part_of(whole) == part
+            && is_extent(whole.cols)
+            && whole.fixed_rows().is_some_and(is_extent)
+            && !splits_words
     }
 }
 
@@ -144,7 +173,9 @@ impl Module {
         }
         self.main.verify(&self.functions).context("in @main")?;
         // Whether an operand is a stored weight or a fresh cache shows only across calls.
-        self.inlined().verify_storage()
+        let flat = self.inlined();
+        flat.verify_storage()?;
+        flat.verify_ranks()
     }
 }
 
@@ -178,7 +209,7 @@ impl Function {
         let is_float = node.ty.dtype != DType::I32;
         let expected = match (&node.op, &node.operands[..]) {
             (Op::Param, []) => node.ty,
-            (Op::Weight(_), []) if is_float && node.ty.fixed_rows().is_some() => node.ty,
+            (Op::Weight(..), []) if is_float && node.ty.fixed_rows().is_some() => node.ty,
             (Op::Cache(_), []) if is_float && node.ty.rows == Rows::Cached => node.ty,
             (Op::Input(input), []) => input.ty(),
             (Op::Table(values), []) => Type { cols: values.len(), ..Type::SCALAR },
@@ -196,6 +227,26 @@ impl Function {
             (op, _) => op.infer(&operands, node.ty.dtype)?,
         };
         ensure!(node.ty == expected, "the type is {expected}, not {}", node.ty);
+        Ok(())
+    }
+
+    fn verify_ranks(&self) -> Result<()> {
+        let all = self.ranks();
+        for (_, node) in self.nodes() {
+            match &node.op {
+                &Op::Collective { ranks, .. } => {
+                    ensure!(ranks == all, "the collectives differ in their ranks")
+                }
+                Op::Weight(name, Some(shard)) => {
+                    ensure!(
+                        shard.fits(node.ty, all),
+                        "that shard of `{name}` cannot give each of {all} ranks {}",
+                        node.ty
+                    );
+                }
+                _ => {}
+            }
+        }
         Ok(())
     }
 
@@ -224,7 +275,7 @@ impl Function {
                     );
                 }
                 (Op::Concat, parts) => {
-                    let is_weight = |&part: &Value| matches!(self[part].op, Op::Weight(_) | Op::Param);
+                    let is_weight = |&part: &Value| matches!(self[part].op, Op::Weight(..) | Op::Param);
                     ensure!(parts.iter().all(is_weight), "`concat` needs a checkpoint's weights");
                 }
                 (Op::Gather, &[table, _]) => {

@@ -9,6 +9,7 @@ macro_rules! headers {
 
 /// Each header's name and text.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "all_gather.cuh",
     "attention.cuh",
     "attention_decode.cuh",
     "attention_merge.cuh",

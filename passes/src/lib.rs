@@ -10,9 +10,11 @@ mod pipeline;
 mod plain;
 mod rewrite;
 mod rule;
+mod shard;
 mod specialise;
 
 pub use buckets::default_buckets;
 pub use pipeline::{Optimised, Options, Pass, Watcher, compile, compile_noting, compile_without, lower};
 pub use rewrite::Form;
 pub use rule::{Fired, Rule};
+pub use shard::shard;

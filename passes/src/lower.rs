@@ -29,6 +29,7 @@ impl PlanBuilder {
         for (call, node) in main.nodes() {
             let Op::Call(callee) = node.op else { continue };
             let kernel = &fused.functions[callee];
+            ensure!(kernel.exchange().is_none() || kernel.node_count() == 2, "a collective shares no kernel");
             let mut arguments = Vec::new();
             for (&argument, param) in node.operands.iter().zip(kernel.params()) {
                 let known = places.get(&argument).copied();
@@ -95,7 +96,7 @@ impl PlanBuilder {
     ) -> Result<Place> {
         let node = &main[value];
         let part = |&weight: &Value| match (&main[weight].op, main[weight].ty.fixed_rows()) {
-            (Op::Weight(name), Some(rows)) => Ok(Part { name: name.clone(), rows }),
+            (&Op::Weight(ref name, shard), Some(rows)) => Ok(Part { name: name.clone(), rows, shard }),
             (op, _) => bail!("a model cannot take its weights from `{op}`"),
         };
         let source = match &node.op {

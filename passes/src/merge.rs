@@ -11,7 +11,7 @@ pub fn run(module: &Module, fired: &mut Fired) -> Module {
     let main = &module.main;
     // Stacking a weight that something else reads too would keep it in memory twice.
     let is_private =
-        |weight: Value| matches!(main[weight].op, Op::Weight(_) | Op::Param) && main.has_one_use(weight);
+        |weight: Value| matches!(main[weight].op, Op::Weight(..) | Op::Param) && main.has_one_use(weight);
     let merge_callee = |(index, callee): (usize, &Function)| {
         let is_private_param = |weight: Value| {
             let Some(position) = callee.params().position(|param| param == weight) else { return false };

@@ -11,13 +11,14 @@ use strum::{Display, EnumString, VariantArray};
 
 use crate::lower::PlanBuilder;
 use crate::memory::{self, Arena};
-use crate::{Fired, Form, canonicalise, fuse, merge, plain, rewrite, specialise};
+use crate::{Fired, Form, canonicalise, fuse, merge, plain, rewrite, shard, specialise};
 
 /// In the order that [`compile`] runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Pass {
     Canonicalise,
+    Shard,
     Merge,
     Specialise,
     Rewrite,
@@ -31,11 +32,13 @@ pub struct Options {
     pub target: Target,
     pub buckets: Vec<Bucket>,
     pub numerics: Numerics,
+    /// How many ranks share the model. With one, [`Pass::Shard`] does not run.
+    pub ranks: usize,
 }
 
 impl Options {
     pub fn new(target: Target, buckets: Vec<Bucket>) -> Self {
-        Self { target, buckets, numerics: Numerics::Fast }
+        Self { target, buckets, numerics: Numerics::Fast, ranks: 1 }
     }
 }
 
@@ -53,6 +56,7 @@ pub struct Optimised {
     pub estimated_ns: Option<f64>,
     arena: Arena,
     numerics: Numerics,
+    ranks: usize,
 }
 
 /// Is shown the module after each pass. Buckets compile in parallel.
@@ -76,24 +80,31 @@ pub fn compile_noting(module: &Module, options: &Options, fired: &mut Fired) -> 
 pub fn compile_without(module: &Module, options: &Options, off: &[Pass], watch: Watcher) -> Result<Plan> {
     ensure!(!options.buckets.is_empty(), "there must be at least one bucket");
     ensure!(!off.contains(&Pass::Specialise), "`specialise` binds the bucket, so it cannot be switched off");
+    ensure!(
+        !off.contains(&Pass::Shard),
+        "`shard` goes by --tensor-parallel-size, so it cannot be switched off"
+    );
     let returns_outputs =
         module.main.results.iter().all(|&result| module.main[result].ty.rows == Rows::Outputs);
     ensure!(returns_outputs, "a model must return logits for its output rows only");
 
     let run = |start: Optimised, passes: &[Pass], bucket: Option<Bucket>| {
-        passes.iter().try_fold(start, |before, &pass| {
-            let after = if off.contains(&pass) {
-                before.skip(pass)
-            } else {
-                before.run(&[pass], &options.target, bucket)?
-            };
-            watch(pass, &after);
-            anyhow::Ok(after)
-        })
+        passes.iter().filter(|&&pass| pass != Pass::Shard || options.ranks != 1).try_fold(
+            start,
+            |before, &pass| {
+                let after = if off.contains(&pass) {
+                    before.skip(pass)
+                } else {
+                    before.run(&[pass], &options.target, bucket)?
+                };
+                watch(pass, &after);
+                anyhow::Ok(after)
+            },
+        )
     };
-    let (once, per_bucket) = Pass::VARIANTS.split_at(2);
-    let general =
-        run(Optimised { numerics: options.numerics, ..Optimised::new(module.clone()) }, once, None)?;
+    let (once, per_bucket) = Pass::VARIANTS.split_at(3);
+    let start = Optimised::new(module.clone()).with_ranks(options.ranks);
+    let general = run(Optimised { numerics: options.numerics, ..start }, once, None)?;
     let specialised =
         options.buckets.par_iter().map(|&bucket| run(general.clone(), per_bucket, Some(bucket)));
     Ok(Plan { numerics: options.numerics, ..plan_of(specialised.collect::<Result<_>>()?)? })
@@ -127,7 +138,13 @@ impl Optimised {
             estimated_ns: None,
             arena: Arena::default(),
             numerics: Numerics::Fast,
+            ranks: 1,
         }
+    }
+
+    /// Sets how many ranks [`Pass::Shard`] shares the module among.
+    pub fn with_ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
     }
 
     /// `bucket` is the one that [`Pass::Specialise`] binds. Later passes read it from the module.
@@ -149,13 +166,14 @@ impl Optimised {
     }
 
     fn run_pass(&mut self, pass: Pass, target: &Target, bucket: Option<Bucket>) -> Result<()> {
-        let Self { module, fired, forms, estimated_ns, arena, numerics } = self;
+        let Self { module, fired, forms, estimated_ns, arena, numerics, ranks } = self;
         let bound = module.bucket.context("the module has no bucket: run `specialise` first");
         let is_fast = *numerics == Numerics::Fast;
         let suited = |bucket| if is_fast { bucket } else { MIDDLING };
         *arena = Arena::default();
         match pass {
             Pass::Canonicalise => *module = canonicalise::run(module, fired),
+            Pass::Shard => *module = shard(module, *ranks)?,
             Pass::Merge => *module = merge::run(module, fired),
             Pass::Specialise => {
                 ensure!(

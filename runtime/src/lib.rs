@@ -6,6 +6,7 @@ pub mod cpu;
 pub mod cuda;
 pub mod engine;
 pub mod inspect;
+pub mod ranks;
 pub mod request;
 pub mod scheduler;
 pub mod speculation;

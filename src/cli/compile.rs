@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<()> {
     let (plan, settings) = (&artifact.plan, &artifact.header.settings);
     writeln!(
         io::stdout(),
-        "{}: {} for {}, {} buckets, {} fused kernels, {:.1} MB of weights, {:.1} MB of activations",
+        "{}: {} for {}, {} buckets, {} fused kernels, {:.1} MB of weights, {:.1} MB of activations{}",
         args.output.map_or(args.options.model, |path| path.display().to_string()),
         settings.dtype,
         settings.target,
@@ -75,6 +75,7 @@ pub fn run(args: Args) -> Result<()> {
         plan.kernels.len(),
         plan.weight_bytes() as f64 / 1e6,
         plan.arena_bytes as f64 / 1e6,
+        if plan.ranks() > 1 { format!(", on each of {} ranks", plan.ranks()) } else { String::new() },
     )?;
     Ok(())
 }

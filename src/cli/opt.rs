@@ -12,9 +12,12 @@ use ingot::passes::{Optimised, Pass};
 pub struct Args {
     /// A module in the IR's text form
     file: PathBuf,
-    /// Passes to run in order: canonicalise, merge, specialise, rewrite, fuse, memory
+    /// Passes to run in order: canonicalise, shard, merge, specialise, rewrite, fuse, memory
     #[arg(long, value_delimiter = ',')]
     passes: Vec<Pass>,
+    /// How many ranks `shard` shares the module among
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    tensor_parallel_size: usize,
     /// What `specialise` binds, such as decode:8, mixed:512 or mixed:512:8
     #[arg(long)]
     bucket: Option<Bucket>,
@@ -29,7 +32,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let module = read_module(&args.file)?;
     let target = Target { launch_ns: args.launch_ns.map_or(args.target.launch_ns, f64::from), ..args.target };
-    let optimised = Optimised::new(module).run(&args.passes, &target, args.bucket)?;
+    let optimised = Optimised::new(module).with_ranks(args.tensor_parallel_size).run(
+        &args.passes,
+        &target,
+        args.bucket,
+    )?;
     for rule in &optimised.fired {
         tracing::info!("applied {rule}");
     }

@@ -38,7 +38,6 @@ const RULES: &[(&str, Rule)] = &[
     ("api-server-count", Rule::IgnoredValue),
     ("enable-lora", Rule::RefusedSwitch),
     ("calculate-kv-scales", Rule::RefusedSwitch),
-    ("tensor-parallel-size", Rule::Only(&["1"])),
     ("pipeline-parallel-size", Rule::Only(&["1"])),
     ("data-parallel-size", Rule::Only(&["1"])),
     ("tokenizer-mode", Rule::Only(&["auto", "hf"])),

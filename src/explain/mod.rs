@@ -22,6 +22,7 @@ use self::memory::MemoryPlan;
 use crate::estimate::TYPICAL_CONTEXT;
 use crate::load::{Opened, pool_options};
 use crate::options::parse_size;
+use crate::parallel::refuse_ranks;
 use crate::{Compilation, Device, ModelOptions, names, settings};
 
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -68,6 +69,9 @@ pub fn explain(model: &ModelOptions, options: &ExplainOptions) -> Result<Explana
     let given = options.card.map(Card::target).transpose()?.or(options.target);
     let compilation = Compilation::new(&model.compile, if given.is_some() { given } else { on_device? })?;
     let (target, pool) = (compilation.target()?, pool_options(model, &compilation.config)?);
+    if options.measure {
+        refuse_ranks("--measure", compilation.settings.tensor_parallel_size)?;
+    }
     let shown = shown_buckets(&compilation, &options.buckets)?;
 
     let (sender, stages) = mpsc::channel();

@@ -18,11 +18,13 @@ use ingot_runtime::cuda::Gpu;
 use self::bench::Bench;
 pub use self::record::Tuning;
 use crate::compile::graph_digest;
+use crate::parallel::refuse_ranks;
 use crate::{Compilation, cache_dir};
 
 impl Compilation {
     /// Adds to the stored tuning for about `budget`, or until no candidate is left, and takes up its winners.
     pub fn tune(&mut self, budget: Duration) -> Result<Tuning> {
+        refuse_ranks("--tune", self.settings.tensor_parallel_size)?;
         let gpu = Gpu::open().context("--tune needs a GPU")?;
         let (card, own, wanted) = (gpu.name()?, gpu.target()?, self.target()?);
         ensure!(own == wanted, "--tune measures this {card}, which is {own}, but the target is {wanted}");

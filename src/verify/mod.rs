@@ -31,6 +31,7 @@ pub(crate) use self::script::Script;
 use self::segments::{Segment, Segmented};
 pub use self::subject::Subject;
 use crate::names;
+use crate::parallel::refuse_ranks;
 use crate::timing::timed;
 
 #[derive(clap::Args, Clone, Copy, Debug, Default)]
@@ -97,6 +98,7 @@ impl Subject {
         options: VerifyOptions,
         start: impl FnOnce(Plan, Option<DeviceCode>, PoolOptions) -> Result<Box<dyn Inspect>>,
     ) -> Result<Report> {
+        refuse_ranks("`verify`", self.plan.ranks())?;
         let script = Script::new(&self.plan, self.context, self.code.is_some(), options.context);
         let Segmented { plan, code, buckets, routing } =
             Segmented::new(self, script.filling_bucket, options.every_call);

@@ -199,8 +199,8 @@ impl<'a> Reference<'a> {
         };
         match (&node.op, self.operands.get(&value)) {
             (_, Some(Operand::Weight(recipe))) => read(recipe),
-            (Op::Weight(name), _) => {
-                let part = Part { name: name.clone(), rows: node.ty.fixed_rows().unwrap_or(0) };
+            (&Op::Weight(ref name, shard), _) => {
+                let part = Part { name: name.clone(), rows: node.ty.fixed_rows().unwrap_or(0), shard };
                 read(&Recipe { ty: node.ty, source: Source::Stack(vec![part]) })
             }
             _ => {

@@ -49,7 +49,7 @@ impl Builder {
             Place::Weight(index) => match &plan.weights[index].source {
                 Source::Table(values) => self.leaf(Op::Table(values.clone()), ty),
                 Source::Stack(parts) => {
-                    self.leaf(Op::Weight(parts.iter().map(|part| &part.name).join("-")), ty)
+                    self.leaf(Op::Weight(parts.iter().map(|part| &part.name).join("-"), None), ty)
                 }
             },
             Place::Cache(index) => {
@@ -67,7 +67,7 @@ impl Builder {
     /// Rows that each token looks up, with unit variance.
     fn random(&mut self, ty: Type) -> Value {
         let table_type = Type::new(DType::BF16, Rows::Fixed(self.vocabulary), ty.cols);
-        let table = self.leaf(Op::Weight(format!("random{}", self.module.functions.len())), table_type);
+        let table = self.leaf(Op::Weight(format!("random{}", self.module.functions.len()), None), table_type);
         let ids = self.leaf(Op::Input(Input::TokenIds), Input::TokenIds.ty());
         let per_token = Type { rows: Rows::Tokens, ..ty };
         let rows = self.call(&[table, ids], |function, params| {

@@ -5,6 +5,7 @@ mod bad_input;
 mod cache;
 mod explain;
 mod hub;
+mod parallel;
 mod quantisation;
 mod traffic;
 mod tuning;

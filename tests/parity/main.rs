@@ -7,6 +7,7 @@ mod driver;
 mod fusion;
 #[path = "../../examples/olmo2/family.rs"]
 mod own_family;
+mod parallel;
 mod reference;
 
 use std::env;
@@ -14,9 +15,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use ingot::codegen::Nvrtc;
+use ingot::ir::launch::DeviceCode;
 use ingot::ir::plan::PAGE_TOKENS;
 use ingot::ir::{Bucket, DType, Plan, Target};
 use ingot::models::{Config, Weights};
+use ingot::passes::Options;
 use ingot::runtime::cpu::CpuExecutor;
 use ingot::runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use ingot::runtime::step::{Executor, PoolOptions};
@@ -49,6 +52,10 @@ struct Case {
 
 impl Case {
     fn new(model: &str, target: &str, dtype: DType) -> Self {
+        Self::sharded(model, target, dtype, 1)
+    }
+
+    fn sharded(model: &str, target: &str, dtype: DType, ranks: usize) -> Self {
         // What follows a plus is quantised by option.
         let (checkpoint, option) = model.split_once('+').unwrap_or((model, ""));
         let folder = match checkpoint {
@@ -59,7 +66,7 @@ impl Case {
         let target: Target = target.parse().unwrap();
         let decode = [1, 2, 4, 8, 16, 32, 64].map(Bucket::decode).into_iter();
         let mixed = [16, 64, 128, 256, 1024].map(|tokens| Bucket::mixed(tokens, 128));
-        let options = ingot::passes::Options::new(target, decode.chain(mixed).collect());
+        let options = Options { ranks, ..Options::new(target, decode.chain(mixed).collect()) };
         let mut config = Config::read_with(&folder, &[&own_family::OLMO2]).unwrap();
         // Only the 16-bit types have a peer with an FP8 cache.
         config.quantisation.fp8_cache = option == "cache" && dtype != DType::F32;
@@ -68,6 +75,7 @@ impl Case {
         }
         let module = config.trace(dtype).unwrap();
         let plan = ingot::passes::compile(&module, &options).unwrap();
+        assert_eq!(plan.ranks(), ranks);
         let weights = Arc::new(Weights::open(&folder).unwrap());
         weights.check(&plan.weights).unwrap();
         let label = format!("{model} in {dtype} for {target}");
@@ -86,12 +94,15 @@ impl Case {
         self.check(CpuExecutor::new(self.plan.clone(), self.weights.clone(), self.pool()).unwrap());
     }
 
-    /// Runs the target's kernels on whichever GPU there is.
-    fn check_on_gpu(&self) {
+    /// The target's kernels, built for whichever GPU there is.
+    fn kernels(&self) -> (Gpu, DeviceCode) {
         let (gpu, nvrtc) = (Gpu::open().unwrap(), Nvrtc::find(&ingot::cache_dir()).unwrap());
         let sm = gpu.target().unwrap().sm.unwrap();
-        let code = ingot::codegen::compile_as(&self.plan, &self.target, sm, &nvrtc).unwrap();
-        let launch = LaunchOptions::default();
+        (gpu, ingot::codegen::compile_as(&self.plan, &self.target, sm, &nvrtc).unwrap())
+    }
+
+    fn check_on_gpu(&self) {
+        let ((gpu, code), launch) = (self.kernels(), LaunchOptions::default());
         self.check(CudaExecutor::new(gpu, &self.plan, &code, &self.weights, self.pool(), launch).unwrap());
     }
 
@@ -115,8 +126,9 @@ impl Case {
 }
 
 /// The tests take turns, so that a fault on the GPU is reported by the one that caused it.
+static GPU: Mutex<()> = Mutex::new(());
+
 fn check_on_gpu(model: &str, target: &str) {
-    static GPU: Mutex<()> = Mutex::new(());
     let _turn = GPU.lock();
     half_types(model).for_each(|dtype| Case::new(model, target, dtype).check_on_gpu());
 }

@@ -142,7 +142,7 @@ fn past_the_shutdown_deadline_a_stream_ends_with_an_error() {
 fn a_port_in_use_or_a_flag_that_cannot_be_honoured_stops_the_start() {
     let server = Server::start(&["--trust-remote-code", "--block_size=16", "-tp", "1"]);
     let port = server.port.to_string();
-    for (flags, message) in [(["--port", &port], "cannot listen"), (["-tp", "2"], "--tensor-parallel-size 2")]
+    for (flags, message) in [(["--port", &port], "cannot listen"), (["-tp", "3"], "--tensor-parallel-size 3")]
     {
         let output = ingot("serve").args(flags).output().unwrap();
         assert!(

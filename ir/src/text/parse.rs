@@ -3,6 +3,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
+use crate::parallel::{Cut, Shard};
 use crate::{Bucket, Function, Input, Module, Op, Rows, Type, Value};
 
 impl FromStr for Module {
@@ -142,6 +143,15 @@ impl<'a> Words<'a> {
         Ok(Type::new(dtype, rows, self.parse("a column count")?))
     }
 
+    fn shard(&mut self) -> Result<Shard> {
+        let axis = self.parse("`rows` or `columns`")?;
+        let (start, width) = (self.field("start")?, self.field("width")?);
+        Ok(Shard {
+            axis,
+            cut: Cut { start, width, period: self.field("period")?, sharing: self.field("sharing")? },
+        })
+    }
+
     fn op(&mut self, callees: &HashMap<&str, usize>) -> Result<Op> {
         Ok(match self.next("an op")? {
             "input" if self.0.pop_if(|word| *word == "longer_than").is_some() => {
@@ -149,7 +159,8 @@ impl<'a> Words<'a> {
             }
             "input" => Op::Input(self.parse("`token_ids`, `positions`, `output_rows` or `longer_than`")?),
             "weight" => {
-                Op::Weight(percent_encoding::percent_decode_str(self.next("a name")?).decode_utf8()?.into())
+                let name = percent_encoding::percent_decode_str(self.next("a name")?).decode_utf8()?;
+                Op::Weight(name.into(), (!self.0.is_empty()).then(|| self.shard()).transpose()?)
             }
             "cache" => Op::Cache(self.parse("a cache's number")?),
             "table" => {
@@ -176,6 +187,7 @@ impl<'a> Words<'a> {
                 Op::Call(*callees.get(name).with_context(|| format!("{name} is not defined above"))?)
             }
             "result" => Op::Result(self.field("index")?),
+            name if let Ok(kind) = name.parse() => Op::Collective { kind, ranks: self.field("ranks")? },
             name => match name.parse() {
                 Ok(kind) => Op::Reduce { kind, group: self.field("group")? },
                 Err(_) => (name.parse().map(Op::Unary))

@@ -2,6 +2,7 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
+use crate::parallel::{Cut, Shard};
 use crate::{Bucket, Function, Module, Op, Rows, Scalar, Type, Value};
 
 impl Display for Module {
@@ -61,7 +62,12 @@ impl Display for Op {
         match self {
             Op::Param => write!(f, "param"),
             Op::Input(input) => write!(f, "input {input}"),
-            Op::Weight(name) => write!(f, "weight {}", escape(name)),
+            Op::Weight(name, None) => write!(f, "weight {}", escape(name)),
+            Op::Weight(name, Some(Shard { axis, cut: Cut { start, width, period, sharing } })) => write!(
+                f,
+                "weight {} {axis} start={start} width={width} period={period} sharing={sharing}",
+                escape(name)
+            ),
             Op::Cache(index) => write!(f, "cache {index}"),
             Op::Table(values) => write!(f, "table {}", values.iter().join(" ")),
             Op::Const(value) => write!(f, "{value}"),
@@ -82,6 +88,7 @@ impl Display for Op {
                 write!(f, "attention head={head} scale={scale}")?;
                 window.map_or(Ok(()), |window| write!(f, " window={window}"))
             }
+            Op::Collective { kind, ranks } => write!(f, "{kind} ranks={ranks}"),
             Op::Call(callee) => write!(f, "call @f{callee}"),
             Op::Result(index) => write!(f, "result index={index}"),
         }

@@ -81,7 +81,7 @@ impl Tracer {
 
     /// [`Self::weight`] in a type of its own, as a quantised one or its scales have.
     pub fn weight_in(&self, dtype: DType, name: &str, rows: usize, cols: usize) -> Tensor<'_> {
-        self.leaf(Op::Weight(name.to_owned()), Type::new(dtype, Rows::Fixed(rows), cols))
+        self.leaf(Op::Weight(name.to_owned(), None), Type::new(dtype, Rows::Fixed(rows), cols))
     }
 
     /// A row of f32 constants.

@@ -87,7 +87,7 @@ impl Config {
     /// The model's graph, computing in `dtype`. It names weights, and reads none.
     pub fn trace(&self, dtype: DType) -> Result<Module> {
         let module = self.trace_as_it_is(dtype)?;
-        let is_quantised = |node: &Node| matches!(node.op, Op::Weight(_)) && !node.ty.dtype.is_plain_float();
+        let is_quantised = |node: &Node| matches!(node.op, Op::Weight(..)) && !node.ty.dtype.is_plain_float();
         ensure!(
             !self.quantisation.has_weights() || module.main.nodes().any(|(_, node)| is_quantised(node)),
             "the quantisation applies to none of the projections of {}",

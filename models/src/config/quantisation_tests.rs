@@ -86,7 +86,7 @@ fn merged_projections_share_the_largest_input_scale() {
     let config = llama(json!({"num_hidden_layers": 1, "quantization_config": quantisation}));
     let main = config.trace(DType::BF16).unwrap().inlined();
     let scales_behind = |weight: &str| {
-        let reads = |op: &Op| matches!(op, Op::Weight(name) if name.contains(weight));
+        let reads = |op: &Op| matches!(op, Op::Weight(name, _) if name.contains(weight));
         let (_, linear) = main
             .nodes()
             .find(|(_, node)| node.op == Op::Linear && reads(&main[node.operands[1]].op))

@@ -7,6 +7,7 @@ mod files;
 mod pickle;
 #[cfg(test)]
 mod quantised_tests;
+mod shards;
 pub(crate) mod stacked;
 mod stored;
 #[cfg(test)]
@@ -33,7 +34,12 @@ pub use files::{ENTRY_FILES, weight_files};
 pub use view::{Packing, View};
 
 /// A source of weight values that many threads can read at once.
-pub struct Weights(Origin);
+#[derive(Clone)]
+pub struct Weights {
+    origin: Arc<Origin>,
+    /// Whose shards it reads.
+    rank: usize,
+}
 
 enum Origin {
     Checkpoint(Checkpoint),
@@ -44,36 +50,45 @@ enum Origin {
 type MakeMatrix = dyn Fn(&str, Type) -> Arc<Matrix> + Send + Sync;
 
 impl Weights {
+    fn new(origin: Origin) -> Self {
+        Self { origin: Arc::new(origin), rank: 0 }
+    }
+
     /// Maps the weight files in `folder`, sharded or not. Only their headers are read.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self(Origin::Checkpoint(Checkpoint::open(folder.as_ref())?)))
+        Ok(Self::new(Origin::Checkpoint(Checkpoint::open(folder.as_ref())?)))
     }
 
     /// Repeatable random weights of any shape, scaled so that activations stay near 1.
     pub fn dummy() -> Self {
-        Self(Origin::Dummy)
+        Self::new(Origin::Dummy)
     }
 
     /// Asks `weight` for a tensor, by name and type, and keeps the answer.
     pub fn from_fn(weight: impl Fn(&str, Type) -> Matrix + Send + Sync + 'static) -> Self {
         let made: Mutex<HashMap<(String, Type), Arc<Matrix>>> = Mutex::default();
-        Self(Origin::Function(Box::new(move |name, ty| {
+        Self::new(Origin::Function(Box::new(move |name, ty| {
             let mut made = made.lock().unwrap_or_else(PoisonError::into_inner);
             made.entry((name.to_owned(), ty)).or_insert_with(|| weight(name, ty).into()).clone()
         })))
     }
 
+    /// The same weights, as this rank has them.
+    pub fn of_rank(&self, rank: usize) -> Self {
+        Self { rank, ..self.clone() }
+    }
+
     /// Names the first tensor that is missing, misshapen or of no use to these recipes.
     pub fn check(&self, recipes: &[Recipe]) -> Result<()> {
-        let Origin::Checkpoint(checkpoint) = &self.0 else { return Ok(()) };
-        checkpoint.check(recipes.iter().flat_map(|recipe| {
-            self.parts(recipe, 0..usize::MAX).into_iter().map(|(_, part)| (part, recipe.ty))
+        let Origin::Checkpoint(checkpoint) = &*self.origin else { return Ok(()) };
+        checkpoint.check(recipes.iter().flat_map(shards::whole_tensors).flat_map(|tensor| {
+            self.parts(&tensor, 0..usize::MAX).into_iter().map(move |(_, part)| (part, tensor.ty))
         }))
     }
 
     /// Whether the checkpoint stores an LM head beside its embeddings, and the two differ.
     pub fn has_own_head(&self) -> bool {
-        matches!(&self.0, Origin::Checkpoint(checkpoint) if checkpoint.has_own_head())
+        matches!(&*self.origin, Origin::Checkpoint(checkpoint) if checkpoint.has_own_head())
     }
 
     /// Fills `into`, which must be exactly that long, with these rows of the recipe in the recipe's type.
@@ -91,7 +106,10 @@ impl Weights {
         for (first, part) in self.parts(recipe, rows.clone()) {
             let (start, end) = (rows.start.max(first), rows.end.min(first + part.rows));
             let into = &mut into[(start - rows.start) * ty.row_bytes()..(end - rows.start) * ty.row_bytes()];
-            self.read_part(&part, ty, start - first..end - first, into)?;
+            match part.shard {
+                Some(shard) => self.read_shard(&part, shard, ty, start - first..end - first, into)?,
+                None => self.read_part(&part, ty, start - first..end - first, into)?,
+            }
         }
         Ok(())
     }
@@ -102,9 +120,9 @@ impl Weights {
         let Source::Stack(parts) = &recipe.source else { return found };
         for part in parts {
             let within = rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(part.rows);
-            match self.0 {
+            match *self.origin {
                 _ if within.is_empty() => {}
-                Origin::Checkpoint(_) => {
+                Origin::Checkpoint(_) if part.shard.is_none() => {
                     found.extend(stacked::parts(part, within).map(|(row, part)| (first + row, part)));
                 }
                 _ => found.push((first, part.clone())),
@@ -115,7 +133,7 @@ impl Weights {
     }
 
     fn read_part(&self, part: &Part, ty: Type, rows: Range<usize>, into: &mut [u8]) -> Result<()> {
-        match &self.0 {
+        match &*self.origin {
             Origin::Checkpoint(checkpoint) => match checkpoint.find(part, ty)? {
                 Some(tensor) => tensor.read(ty, rows, into)?,
                 None => encode(ty.dtype, &vec![1.0; rows.len() * ty.cols], into),

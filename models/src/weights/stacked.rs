@@ -31,7 +31,7 @@ pub fn parts(part: &Part, rows: Range<usize>) -> impl Iterator<Item = (usize, Pa
     let (count, name) = names(&part.name);
     let height = (part.rows / count).max(1);
     let reached = rows.start / height..rows.end.div_ceil(height).min(count);
-    reached.map(move |index| (index * height, Part { name: name(index), rows: height }))
+    reached.map(move |index| (index * height, Part { name: name(index), rows: height, shard: None }))
 }
 
 /// Splits a tensor that holds all of a layer's experts, as transformers 5 can save them, into each one's

@@ -41,7 +41,7 @@ fn open(tensors: &[(&str, &[f32])]) -> Weights {
 
 pub fn stack(dtype: DType, cols: usize, parts: &[(&str, usize)]) -> Recipe {
     let ty = Type::new(dtype, Rows::Fixed(parts.iter().map(|part| part.1).sum()), cols);
-    let parts = parts.iter().map(|&(name, rows)| Part { name: name.to_owned(), rows });
+    let parts = parts.iter().map(|&(name, rows)| Part { name: name.to_owned(), rows, shard: None });
     Recipe { ty, source: Source::Stack(parts.collect()) }
 }
 

@@ -55,6 +55,12 @@ pub struct Settings {
     pub fp8_cache: bool,
     #[serde(default)]
     pub numerics: Numerics,
+    #[serde(default = "one")]
+    pub tensor_parallel_size: usize,
+}
+
+fn one() -> usize {
+    1
 }
 
 /// Named values that the compiler's output depends on.

@@ -22,6 +22,7 @@ fn artifact(graph: &str, launch_ns: f32) -> Artifact {
         fp8_on_load: false,
         fp8_cache: false,
         numerics: Default::default(),
+        tensor_parallel_size: 1,
     };
     let inputs = Inputs::of(&json!({"graph": graph, "target": {"launch_ns": launch_ns}})).unwrap();
     let header =

@@ -2,13 +2,16 @@
 
 use anyhow::Result;
 use ingot_cpu_kernels::{Buffer, Threads};
+use ingot_ir::parallel::Exchange;
 use ingot_ir::{Function, Op, Rows};
 
+use super::collective;
 use super::frame::Frame;
 use super::matmul::Matmul;
 use super::program::{Fusion, Program};
 use super::stages::InStages;
 use super::staging::Layout;
+use crate::ranks::Peer;
 
 pub struct Kernel {
     rows: Rows,
@@ -20,6 +23,7 @@ pub struct Kernel {
 
 enum Anchor {
     Linear(Matmul),
+    Collective(Exchange),
     Other(InStages),
 }
 
@@ -35,6 +39,7 @@ impl Workspace {
         for anchor in kernels.iter().flat_map(|kernel| &kernel.anchor) {
             match anchor {
                 Anchor::Linear(anchor) => matmul = anchor.staged_bytes().max(matmul),
+                Anchor::Collective(_) => {}
                 Anchor::Other(anchor) => others = anchor.staged_bytes().max(others),
             }
         }
@@ -50,22 +55,31 @@ impl Kernel {
         let fusion = Fusion::new(function)?;
         let anchor = function.anchor().map(|anchor| match function[anchor].op {
             Op::Linear => Matmul::new(&fusion, anchor).map(Anchor::Linear),
+            _ if let Some(exchange) = function.exchange() => Ok(Anchor::Collective(exchange)),
             _ => InStages::new(&fusion, anchor).map(Anchor::Other),
         });
         Ok(Self { rows: function.extent(), unanchored: fusion.unanchored()?, anchor: anchor.transpose()? })
     }
 
-    pub fn run(&self, frame: Frame, workspace: &mut Workspace, threads: &mut Threads) {
+    pub fn run(
+        &self,
+        frame: Frame,
+        workspace: &mut Workspace,
+        threads: &mut Threads,
+        peer: &Peer,
+    ) -> Result<()> {
         let rows = frame.batch.rows(self.rows);
         if rows == 0 {
-            return;
+            return Ok(());
         }
         let nothing_staged = Layout::default().slab(0..rows, &workspace.others[0]);
         self.unanchored.run_rows(frame, &nothing_staged, None, threads);
         match &self.anchor {
             Some(Anchor::Linear(matmul)) => matmul.run(frame, rows, &mut workspace.matmul, threads),
             Some(Anchor::Other(anchor)) => anchor.run(frame, rows, &mut workspace.others, threads),
+            &Some(Anchor::Collective(exchange)) => collective::run(exchange, frame, peer)?,
             None => {}
         }
+        Ok(())
     }
 }

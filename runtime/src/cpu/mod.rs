@@ -2,6 +2,7 @@
 
 mod batch;
 mod check;
+mod collective;
 mod experts;
 mod factor;
 mod frame;
@@ -29,6 +30,7 @@ use self::kernel::{Kernel, Workspace};
 use self::memory::Memory;
 pub use self::sample::sample;
 use crate::inspect::Inspect;
+use crate::ranks::{Peer, Ranks};
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
 
 /// A step runs inside [`Executor::finish`], so that launching the next one does not delay its tokens.
@@ -39,6 +41,7 @@ pub struct CpuExecutor {
     memory: Memory,
     workspace: Workspace,
     threads: Threads,
+    peer: Peer,
     batch: Batch,
     unfinished: VecDeque<Step>,
     /// The outputs of the step launched last.
@@ -50,11 +53,32 @@ pub struct CpuExecutor {
 
 impl CpuExecutor {
     pub fn new(plan: Plan, weights: Arc<Weights>, pool: PoolOptions) -> Result<Self> {
+        ensure!(plan.ranks() == 1, "the plan is for {} ranks", plan.ranks());
+        Self::rank(plan, &weights, pool, Peer::group(1).remove(0), memory::available_bytes())
+    }
+
+    /// Every rank of a sharded plan, each with an equal share of the threads and the memory.
+    pub fn ranks(plan: &Plan, weights: &Weights, pool: PoolOptions) -> Result<Ranks> {
+        let available = memory::available_bytes() / plan.ranks();
+        Ranks::start(Peer::group(plan.ranks()).into_iter().enumerate().map(|(rank, peer)| {
+            let (plan, weights) = (plan.clone(), weights.of_rank(rank));
+            move || Self::rank(plan, &weights, pool, peer, available)
+        }))
+    }
+
+    fn rank(
+        plan: Plan,
+        weights: &Weights,
+        pool: PoolOptions,
+        peer: Peer,
+        available_bytes: usize,
+    ) -> Result<Self> {
         check::plan(&plan).context("the plan is damaged")?;
         weights.check(&plan.weights)?;
         let kernels: Vec<Kernel> = plan.kernels.iter().map(Kernel::new).collect::<Result<_>>()?;
-        let pages = memory::pool_pages(&plan, pool, memory::available_bytes())?;
-        let threads = Threads::new(thread::available_parallelism().map_or(1, usize::from), pool.poison)?;
+        let pages = memory::pool_pages(&plan, pool, available_bytes)?;
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let threads = Threads::new((cores / plan.ranks()).max(1), pool.poison)?;
         Ok(Self {
             capacity: Capacity {
                 longest_short: plan.longest_short,
@@ -63,9 +87,10 @@ impl CpuExecutor {
                 context: pool.context,
                 vocabulary: plan.vocabulary,
             },
-            memory: Memory::new(&plan, &weights, pages, pool.poison)?,
+            memory: Memory::new(&plan, weights, pages, pool.poison)?,
             workspace: Workspace::new(&kernels, threads.count(), pool.poison)?,
             threads,
+            peer,
             schedules: plan.schedules,
             kernels,
             batch: Batch::default(),
@@ -95,7 +120,7 @@ impl Executor for CpuExecutor {
         self.batch.fill(&step, &self.sampled);
         for call in &schedule.calls {
             let frame = Frame { call, batch: &self.batch, memory };
-            self.kernels[call.kernel].run(frame, &mut self.workspace, &mut self.threads);
+            self.kernels[call.kernel].run(frame, &mut self.workspace, &mut self.threads, &self.peer)?;
         }
 
         let slots = vec![OnceLock::new(); step.outputs.len()];

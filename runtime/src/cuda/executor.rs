@@ -18,8 +18,9 @@ use super::graphs::Graphs;
 use super::prefixes::{SharedPrefix, shared_prefixes};
 use super::residents::Residents;
 use super::staging::{self, Layout};
-use super::{Gpu, LaunchOptions, lanes};
+use super::{Gpu, LaunchOptions, Link, lanes};
 use crate::inspect::Inspect;
+use crate::ranks::Ranks;
 use crate::step::{Capacity, Executor, PoolOptions, Sample, Step};
 
 pub struct CudaExecutor {
@@ -53,6 +54,8 @@ struct Slot {
 /// What an executor's steps are for.
 pub enum Role {
     Target,
+    /// They are one rank's part of the target's.
+    Rank(Link),
     /// They have no edits or masks, and this many of them may be unfinished on the target's stream.
     Draft {
         stream: Arc<CudaStream>,
@@ -82,17 +85,48 @@ impl CudaExecutor {
         pool: PoolOptions,
         launch: LaunchOptions,
     ) -> Result<Self> {
+        warmed_up(Self::load(role, gpu, plan, code, weights, pool, launch)?)
+    }
+
+    /// As [`Self::new`], for every rank of a sharded plan.
+    pub fn ranks(
+        links: Vec<Link>,
+        plan: &Plan,
+        code: &DeviceCode,
+        weights: &Weights,
+        pool: PoolOptions,
+        launch: LaunchOptions,
+    ) -> Result<Ranks> {
+        ensure!(links.len() == plan.ranks(), "the plan is for {} ranks, not {}", plan.ranks(), links.len());
+        let shared = Arc::new((plan.clone(), code.clone()));
+        let loaders = links.into_iter().enumerate().map(|(rank, link)| {
+            let (gpu, shared, weights) = (link.gpu.clone(), shared.clone(), weights.of_rank(rank));
+            move || Self::load(Role::Rank(link), gpu, &shared.0, &shared.1, &weights, pool, launch)
+        });
+        // None runs until all have loaded, since allocating can wait for a GPU that is inside a collective.
+        warmed_up(Ranks::start(loaders)?)
+    }
+
+    fn load(
+        role: Role,
+        gpu: Gpu,
+        plan: &Plan,
+        code: &DeviceCode,
+        weights: &Weights,
+        pool: PoolOptions,
+        launch: LaunchOptions,
+    ) -> Result<Self> {
         weights.check(&plan.weights)?;
         let layouts = layouts(plan, code);
         let sizes = Footprint::new(plan, code, pool.context);
         let buckets = plan.buckets();
         let most_outputs = buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
 
-        let (stream, steps, description_bytes) = match role {
-            Role::Target => (gpu.context.new_stream()?, STEPS_IN_FLIGHT, sizes.step_buffer),
+        let (stream, steps, description_bytes) = match &role {
+            Role::Target | Role::Rank(_) => (gpu.context.new_stream()?, STEPS_IN_FLIGHT, sizes.step_buffer),
             Role::Draft { stream, steps } => {
                 let bytes = layouts.iter().map(|(layout, _)| layout.most_unedited_bytes(pool.context));
-                (stream, steps, bytes.max().unwrap_or(0))
+                (stream.clone(), *steps, bytes.max().unwrap_or(0))
             }
         };
         let residents = Arc::new(Residents::new(&gpu, plan, &sizes, weights, pool, &stream)?);
@@ -106,7 +140,8 @@ impl CudaExecutor {
                 done: gpu.context.new_event(None)?,
             })
         };
-        let mut executor = Self {
+        let link = if let Role::Rank(link) = role { Some(link) } else { None };
+        Ok(Self {
             capacity: Capacity {
                 longest_short: plan.longest_short,
                 buckets,
@@ -114,7 +149,7 @@ impl CudaExecutor {
                 context: pool.context.min(plan.positions.unwrap_or(usize::MAX)),
                 vocabulary: plan.vocabulary,
             },
-            graphs: Graphs::new(plan, code, residents.clone(), launch, &stream)?,
+            graphs: Graphs::new(plan, code, residents.clone(), link, launch, &stream)?,
             idle: (0..steps).map(slot).collect::<Result<_>>()?,
             unfinished: VecDeque::new(),
             last: (0, 0),
@@ -122,13 +157,7 @@ impl CudaExecutor {
             uploads: gpu.context.new_stream()?,
             residents,
             layouts,
-        };
-        // An empty step touches no page.
-        for bucket in 0..executor.layouts.len() {
-            (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.launch(&Step { bucket, ..Step::default() }))?;
-            (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.finish().map(drop))?;
-        }
-        Ok(executor)
+        })
     }
 
     /// The role of a model that draws up to `most_drafts` drafts for each of this executor's steps.
@@ -233,10 +262,19 @@ impl CudaExecutor {
         launch: LaunchOptions,
     ) -> Result<()> {
         ensure!(self.unfinished.is_empty(), "a step is still running");
-        self.graphs = Graphs::new(plan, code, self.residents.clone(), launch, &self.stream)?;
+        self.graphs = Graphs::new(plan, code, self.residents.clone(), None, launch, &self.stream)?;
         (self.layouts, self.capacity.buckets) = (layouts(plan, code), plan.buckets());
         Ok(())
     }
+}
+
+fn warmed_up<E: Executor>(mut executor: E) -> Result<E> {
+    // An empty step touches no page.
+    for bucket in 0..executor.capacity().buckets.len() {
+        (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.launch(&Step { bucket, ..Step::default() }))?;
+        (0..STEPS_IN_FLIGHT).try_for_each(|_| executor.finish().map(drop))?;
+    }
+    Ok(executor)
 }
 
 fn layouts(plan: &Plan, code: &DeviceCode) -> Vec<(Layout, usize)> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, result, sys};
 use ingot_ir::Target;
+use itertools::Itertools;
 
 use super::Footprint;
 use crate::step::PoolOptions;
@@ -12,7 +13,7 @@ use crate::step::PoolOptions;
 /// The first CUDA to have every instruction and call that Ingot uses.
 const OLDEST_DRIVER: i32 = 12_080;
 
-/// The first visible GPU. `CUDA_VISIBLE_DEVICES` chooses among several.
+/// A visible GPU. `CUDA_VISIBLE_DEVICES` chooses among several.
 #[derive(Clone)]
 pub struct Gpu {
     pub(super) context: Arc<CudaContext>,
@@ -21,10 +22,37 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn is_present() -> bool {
-        has_driver() && CudaContext::device_count().is_ok_and(|count| count > 0)
+        visible() > 0
     }
 
+    /// The first.
     pub fn open() -> Result<Self> {
+        Self::open_at(0)
+    }
+
+    /// The first `count`, which must be of one kind.
+    pub fn open_several(count: usize) -> Result<Vec<Self>> {
+        Self::require(count)?;
+        let gpus: Vec<Self> = (0..count).map(Self::open_at).try_collect()?;
+        let targets: Vec<Target> = gpus.iter().map(Self::target).try_collect()?;
+        ensure!(
+            targets.iter().all_equal(),
+            "the GPUs must have one target, not {}",
+            targets.iter().join(", ")
+        );
+        Ok(gpus)
+    }
+
+    pub fn require(count: usize) -> Result<()> {
+        let visible = visible();
+        ensure!(
+            count <= visible,
+            "--tensor-parallel-size is {count}, but the number of visible GPUs is {visible}"
+        );
+        Ok(())
+    }
+
+    fn open_at(ordinal: usize) -> Result<Self> {
         ensure!(has_driver(), "there is no NVIDIA driver: libcuda.so was not found");
         let mut version = 0;
         // SAFETY: the library is present, and the pointer is valid for a write.
@@ -34,7 +62,7 @@ impl Gpu {
             version >= OLDEST_DRIVER,
             "this NVIDIA driver supports CUDA {major}.{minor}, but Ingot needs CUDA 12.8 (driver 570) or later"
         );
-        let context = CudaContext::new(0).context("cannot open the GPU")?;
+        let context = CudaContext::new(ordinal).context("cannot open the GPU")?;
         // SAFETY: no cudarc buffer is ever made, so there is nothing to track. With tracking on, a new stream
         // waits for the whole device, which would break a capture on another thread.
         unsafe { context.disable_event_tracking() };
@@ -72,6 +100,10 @@ impl Gpu {
         self.context.bind_to_thread()?;
         Ok(result::mem_get_info()?.0)
     }
+}
+
+fn visible() -> usize {
+    if has_driver() { CudaContext::device_count().map_or(0, |count| count as usize) } else { 0 }
 }
 
 fn has_driver() -> bool {

@@ -13,6 +13,7 @@ use itertools::Itertools;
 
 use super::driver::{self, Graph, Module};
 use super::footprint::STEPS_IN_FLIGHT;
+use super::link::{Link, Transfer};
 use super::residents::Residents;
 use super::staging::Layout;
 
@@ -38,7 +39,9 @@ pub struct Graphs {
     settle: Launch,
     overlap: bool,
     /// The kernels point into these.
-    _residents: Arc<Residents>,
+    residents: Arc<Residents>,
+    /// Dropped after the graphs that captured its collectives.
+    link: Option<Link>,
 }
 
 struct BoundStep {
@@ -51,6 +54,8 @@ struct BoundLaunch {
     launch: Launch,
     operands: Vec<u64>,
     maps: Vec<[u64; 16]>,
+    /// The collectives that run just before it.
+    transfers: Vec<Transfer>,
 }
 
 impl Graphs {
@@ -59,6 +64,7 @@ impl Graphs {
         plan: &Plan,
         code: &DeviceCode,
         residents: Arc<Residents>,
+        link: Option<Link>,
         options: LaunchOptions,
         stream: &CudaStream,
     ) -> Result<Self> {
@@ -78,8 +84,9 @@ impl Graphs {
             .map(bind)
             .collect::<Result<_>>()?;
         let (settle, overlap) = (code.settle.clone(), options.overlap && code.overlaps);
-        let mut graphs = Self { steps, modules, settle, overlap, _residents: residents };
-        for index in (0..graphs.steps.len()).filter(|_| options.graphs) {
+        let captures = options.graphs && link.as_ref().is_none_or(Link::can_be_captured);
+        let mut graphs = Self { steps, modules, settle, overlap, residents, link };
+        for index in (0..graphs.steps.len()).filter(|_| captures) {
             graphs.steps[index].graph =
                 Some(Graph::capture(stream, || graphs.enqueue(&graphs.steps[index], stream))?);
         }
@@ -110,13 +117,19 @@ impl Graphs {
             // SAFETY: `self` owns the modules and shares the memory that the graph was captured with.
             return unsafe { graph.launch(stream) };
         }
-        for (index, BoundLaunch { launch, operands, maps }) in step.launches.iter().enumerate() {
+        for (index, BoundLaunch { launch, operands, maps, transfers }) in step.launches.iter().enumerate() {
+            for transfer in transfers {
+                let link = self.link.as_ref().context("a sharded plan needs a link to its other ranks")?;
+                // SAFETY: `self` shares the residents that the plan was bound to.
+                unsafe { link.enqueue(transfer, &self.residents, stream)? };
+            }
             let addresses = device::Step { began: step.addresses.began + 8 * index as u64, ..step.addresses };
             let fixed = [bytemuck::bytes_of(&addresses), bytemuck::cast_slice(operands)];
             let parameters: Vec<&[u8]> =
                 fixed.into_iter().chain(maps.iter().map(bytemuck::bytes_of)).collect();
-            // Kernels read the step buffer before they wait, so the first must wait for its upload.
-            let overlap = self.overlap && index > 0;
+            // Kernels read the step buffer before they wait, so the first must wait for its upload. Nor does
+            // a collective take part in dependent launches.
+            let overlap = self.overlap && index > 0 && transfers.is_empty();
             // SAFETY: the parameters are laid out as `Launch` says, and point into the residents.
             unsafe { self.modules[launch.cubin].launch(launch, &parameters, overlap, stream) }
                 .with_context(|| format!("cannot launch {}", launch.entry))?;
@@ -140,7 +153,15 @@ impl Binder<'_> {
             Some(call) => self.bind(launch, &[&call.arguments[..], &call.results[..]].concat()),
             None => self.bind(launch, &[Place::Arena(self.schedule.logits)]),
         };
-        let launches = self.code.launches(self.schedule).map(bind).collect::<Result<_>>()?;
+        let mut launches: Vec<_> = self.code.launches(self.schedule).map(bind).collect::<Result<_>>()?;
+        // The preamble comes before every call, and sampling after.
+        let mut next = 1;
+        for call in &self.schedule.calls {
+            if let Some(exchange) = self.plan.kernels[call.kernel].exchange() {
+                launches[next].transfers.push(Transfer::new(exchange, call, self.schedule.bucket)?);
+            }
+            next += self.code.kernels[&call.kernel].len();
+        }
         Ok(BoundStep {
             addresses: self.layout.addresses(self.residents.common_addresses(self.buffer)),
             launches,
@@ -165,6 +186,7 @@ impl Binder<'_> {
             launch: launch.clone(),
             operands: places.iter().map(|&place| self.address(place)).collect(),
             maps,
+            transfers: Vec::new(),
         })
     }
 

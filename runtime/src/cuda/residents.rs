@@ -19,7 +19,7 @@ pub struct Residents {
     /// One step is uploaded while the one before it runs.
     pub step_buffers: Vec<DeviceMemory>,
     sampled: DeviceMemory,
-    scratch: DeviceMemory,
+    pub scratch: DeviceMemory,
     mailbox: DeviceMemory,
     counters: DeviceMemory,
     /// For each launch of the last step, the GPU's clock when its turn came.

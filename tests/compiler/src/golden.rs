@@ -40,11 +40,13 @@ fn run(input: &str, name: &str) -> String {
     target.launch_ns = flag("--launch-ns").map_or(target.launch_ns, |ns| ns.parse().unwrap());
 
     let before: Module = input.parse().unwrap_or_else(|error| panic!("{name}: {error:#}"));
-    let optimised = Optimised::new(before.clone()).run(&passes, &target, bucket).unwrap();
+    let ranks = flag("--tensor-parallel-size").map_or(2, |ranks| ranks.parse().unwrap());
+    let optimised = Optimised::new(before.clone()).with_ranks(ranks).run(&passes, &target, bucket).unwrap();
     let output = optimised.to_string();
     let after: Module = output.parse().unwrap();
 
-    // Rewriting moves roundings, each worth up to 2⁻⁹ in bf16. No other pass changes a bit.
+    // Rewriting moves roundings, each worth up to 2⁻⁹ in bf16. Only a stated tolerance allows another pass
+    // to change a bit.
     let usual = if passes.contains(&Pass::Rewrite) { 4.0 / 512.0 } else { 0.0 };
     let stated = input.lines().find_map(|line| line.strip_prefix("; tolerance: "));
     let tolerance = stated.map_or(usual, |tolerance| tolerance.parse().unwrap());

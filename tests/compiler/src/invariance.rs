@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use ingot_codegen::BEST;
 use ingot_ir::interpret::Matrix;
 use ingot_ir::{Bucket, DType, Module, Numerics, Plan, Target};
-use ingot_passes::{Options, compile};
+use ingot_passes::{Options, compile, shard};
 use ingot_runtime::cuda::LaunchOptions;
 
 use crate::gpu::{device_code, executor, targets};
 use crate::models::{Decoder, Style};
+use crate::parallel::on_cpu;
 use crate::plans::hopper;
 use crate::random;
 use crate::steps::{Script, weights};
@@ -37,7 +38,7 @@ fn plan(module: &Module, target: Target, numerics: Numerics) -> Plan {
         .map(Bucket::decode)
         .into_iter()
         .chain([16, 512].map(|tokens| Bucket::mixed(tokens, 16)));
-    compile(module, &Options { target, buckets: buckets.collect(), numerics }).unwrap()
+    compile(module, &Options { numerics, ..Options::new(target, buckets.collect()) }).unwrap()
 }
 
 /// How many of the logits that several scripts give for one token are not the same in all.
@@ -66,6 +67,13 @@ fn plans_give_the_same_bits_on_the_cpu() {
         );
     }
     assert!(models().any(|module| count(&module, hopper(), Numerics::Fast) > 0));
+}
+
+#[test]
+fn ranks_give_the_same_bits_on_the_cpu() {
+    let module = shard(&Decoder::small(Style::Biased).trace(DType::BF16), 2).unwrap();
+    let plan = plan(&module, Target::CPU, Numerics::BatchInvariant);
+    assert_eq!(disagreements(|script| on_cpu(script, &plan)), 0);
 }
 
 #[test]

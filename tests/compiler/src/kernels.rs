@@ -61,7 +61,7 @@ fn so_do_quantised_models_mixtures_and_other_head_sizes() {
     }
 }
 
-fn assert_compiles_cleanly(plan: &Plan, target: Target) {
+pub fn assert_compiles_cleanly(plan: &Plan, target: Target) {
     let generated = generate(plan, &target, BEST).unwrap();
     let (sources, mut builder) = (generated.sources.clone(), Builder::new(&NVRTC, target.sm.unwrap()));
     let code = builder.build(vec![generated]).unwrap().remove(0);
