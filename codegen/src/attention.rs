@@ -25,8 +25,6 @@ const PREFILL_ROWS: usize = 128;
 /// What attending to shared prefixes apart adds to a layer.
 const SHARED_PASS_NS: f64 = 25_000.0;
 
-const WGMMA_STAGES: usize = 2;
-
 pub struct Attention<'a> {
     kernel: &'a Function,
     anchor: Value,
@@ -95,8 +93,7 @@ impl<'a> Attention<'a> {
     pub fn work(&self) -> AttentionWork {
         AttentionWork {
             has_decodes: !self.is_invariant,
-            decode_items: (self.target.cores * self.resident_warps()
-                / self.decode_warps()
+            decode_items: (self.target.cores * (self.resident_warps() / self.decode_warps())
                 / self.blocks_per_item())
             .max(1),
             unsplit_tokens: UNSPLIT_TOKENS,
@@ -158,13 +155,16 @@ impl<'a> Attention<'a> {
         }
         // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
-        let ahead = if is_sparse { PREFETCHED_TOKENS / (warps * SLAB_TOKENS) - 1 } else { 0 };
+        // In FP8, a warp's registers hold too few bytes to cover main memory's delay.
+        let stays_ahead = usize::from(self.cached == DType::E4M3) > 0;
+        let ahead =
+            if is_sparse { PREFETCHED_TOKENS / (warps * SLAB_TOKENS) - 1 } else { usize::from(stays_ahead) };
         // A mixed step may have few decodes or none, so it has few blocks, which claim items.
         let claims = self.bucket.phase == Phase::Mixed;
         let items = self.work().most_decode_items(if claims { 0 } else { self.bucket.outputs });
         program.finish(MainLoop {
             header: "attention_decode.cuh",
-            call: format!("decode_attention<{warps}, {ahead}, {claims}>"),
+            call: format!("decode_attention<{warps}, {ahead}, {stays_ahead}, {claims}>"),
             declarations: String::new(),
             resident_blocks: self.resident_warps() / warps,
             launch: Launch {
@@ -178,35 +178,53 @@ impl<'a> Attention<'a> {
 
     fn prefill(&self) -> Source {
         let mut program = self.program(MOST_LANES);
-        let operands = &self.kernel[self.anchor].operands;
-        program.address("queries", operands[0]);
-        let padded = self.head.next_multiple_of(64);
-        let shared_bytes = |held_keys: usize| (2 * held_keys + PREFILL_ROWS) * padded * self.dtype.bytes();
-        let units = self.bucket.tokens.div_ceil(self.work().prefill_tokens).max(if self.is_invariant {
-            self.bucket.outputs
-        } else {
-            0
-        }) * self.kv_heads;
-        if self.target.sm != Some(90) {
-            let most_keys = if self.is_wide() { PAGE_TOKENS / 2 } else { PAGE_TOKENS };
-            let keys = if shared_bytes(2 * most_keys) <= self.target.shared_bytes {
-                most_keys
-            } else {
-                most_keys / 2
-            };
-            let (warps, shared_bytes) = (PREFILL_ROWS / 16, shared_bytes(2 * keys));
-            let grid = [units.max(self.target.cores), 1];
-            return program.finish(MainLoop {
-                header: "attention_prefill_mma.cuh",
-                call: format!("mma_prefill_attention<{warps}, {keys}>"),
-                declarations: String::new(),
-                resident_blocks: 1,
-                launch: Launch { grid, threads: 32 * warps, shared_bytes, cluster: 1, ..Launch::default() },
-            });
+        program.address("queries", self.kernel[self.anchor].operands[0]);
+        // The widest heads leave no registers for a tile's own sums.
+        let has_wgmma = self.target.sm == Some(90) && !(self.is_wide() && self.cached == DType::E4M3);
+        program.finish(if has_wgmma { self.wgmma_prefill() } else { self.mma_prefill() })
+    }
+
+    /// A head in shared memory, which holds it in runs of 128 bytes.
+    fn row_bytes(&self, dtype: DType) -> usize {
+        (self.head * dtype.bytes()).next_multiple_of(128)
+    }
+
+    fn mma_prefill(&self) -> MainLoop {
+        let shared_bytes = |keys: usize| (4 * keys + PREFILL_ROWS) * self.row_bytes(self.dtype);
+        let most_keys = if self.is_wide() { PAGE_TOKENS / 2 } else { PAGE_TOKENS };
+        let keys =
+            if shared_bytes(most_keys) <= self.target.shared_bytes { most_keys } else { most_keys / 2 };
+        let decodes = if self.is_invariant { self.bucket.outputs } else { 0 };
+        let units = self.bucket.tokens.div_ceil(self.work().prefill_tokens).max(decodes) * self.kv_heads;
+        let warps = PREFILL_ROWS / 16;
+        MainLoop {
+            header: "attention_prefill_mma.cuh",
+            call: format!("mma_prefill_attention<{warps}, {keys}>"),
+            declarations: String::new(),
+            resident_blocks: 1,
+            launch: Launch {
+                grid: [units.max(self.target.cores), 1],
+                threads: 32 * warps,
+                shared_bytes: shared_bytes(keys),
+                cluster: 1,
+                ..Launch::default()
+            },
         }
+    }
+
+    fn wgmma_prefill(&self) -> MainLoop {
         let (groups, keys) = (PREFILL_ROWS / 64, if self.is_wide() { PAGE_TOKENS } else { 2 * PAGE_TOKENS });
-        let landed_codes =
-            if self.cached == self.dtype { 0 } else { 2 * keys * self.head.next_multiple_of(128) };
+        let declare = |name, form, cols| wgmma::declare(name, form, self.cached, cols);
+        let (form, cols, turned_bytes) = match self.cached {
+            DType::E4M3 => (Form::Registers, self.head, self.head * keys),
+            _ => (Form::RegistersByTransposed, self.head.next_multiple_of(64), 0),
+        };
+        let shared_bytes = |(stages, buffers): (usize, usize)| {
+            stages * (2 * keys * self.row_bytes(self.cached) + turned_bytes)
+                + buffers * PREFILL_ROWS * self.row_bytes(self.dtype)
+        };
+        let fits = |&depths: &_| shared_bytes(depths) < self.target.shared_bytes;
+        let depths @ (stages, buffers) = [(3, 2), (2, 2)].into_iter().find(fits).unwrap_or((2, 1));
         let map = |cache: &Value| TensorMap {
             operand: cache.index(),
             rows: None,
@@ -214,21 +232,21 @@ impl<'a> Attention<'a> {
             box_rows: PAGE_TOKENS,
             box_cols: 64,
         };
-        program.finish(MainLoop {
+        let supply = format!("AttentionSupply<Program, {groups}, {keys}, {stages}>");
+        MainLoop {
             header: "attention_prefill_wgmma.cuh",
-            call: format!("wgmma_prefill_attention<{groups}, {keys}, {WGMMA_STAGES}, Scores, Weigh>"),
-            declarations: wgmma::declare("Scores", Form::Shared, self.dtype, keys)
-                + &wgmma::declare("Weigh", Form::RegistersByTransposed, self.dtype, padded),
+            call: format!("wgmma_prefill_attention<Attender<{supply}, Scores, Weigh, {cols}>, {buffers}>"),
+            declarations: declare("Scores", Form::Shared, keys) + &declare("Weigh", form, cols),
             resident_blocks: 1,
             launch: Launch {
                 grid: [self.target.cores, 1],
                 threads: 128 * (groups + 1),
-                shared_bytes: shared_bytes(WGMMA_STAGES * keys) + landed_codes,
+                shared_bytes: shared_bytes(depths),
                 cluster: 1,
-                maps: operands[1..].iter().map(map).collect(),
+                maps: self.kernel[self.anchor].operands[1..].iter().map(map).collect(),
                 ..Launch::default()
             },
-        })
+        }
     }
 
     fn program(&self, output_lanes: usize) -> Program<'a> {

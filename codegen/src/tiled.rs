@@ -31,7 +31,7 @@ impl<'a> Tiled<'a> {
     }
 
     /// The estimated time of the chosen tiling when only `rows` rows hold a token. Other tiles exit at once.
-    /// `None` for streaming, whose estimates only rank its tilings.
+    /// `None` for a queue, whose estimates only rank its tilings.
     pub fn ns_for_rows(&self, rows: usize, target: &Target) -> Option<f64> {
         let mut matmul = self.matmul.clone();
         matmul.rows = matmul.rows.min(rows);

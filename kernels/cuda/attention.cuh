@@ -6,6 +6,13 @@
 // The peak score before any key is seen. It is finite, so that a tile with no visible key gives no NaN.
 constexpr float NO_PEAK = -1e30f;
 
+// Combines the four lanes that share a row of a fragment. Unlike `across_lanes`, it needs the whole warp, and
+// is quicker.
+template <class Op> INLINE float across_quad(float value) {
+  unrolled_for (int gap = 1; gap < 4; gap *= 2) value = Op::combine(value, __shfl_xor_sync(~0u, value, gap));
+  return value;
+}
+
 // The inputs of attention's generated epilogue, which is pointwise.
 template <int LANES> struct Attended {
   Vec<LANES> value;

@@ -63,7 +63,7 @@ template <class T, class Cached, int HEAD> struct SlabWalker {
   }
 
   INLINE void accumulate(Vec<4> scores) {
-    const float new_peak = across_lanes<op::peak, 4>(across_vector<op::peak>(peak, scores));
+    const float new_peak = across_quad<op::peak>(across_vector<op::peak>(peak, scores));
     const float kept = fast_exp2(peak - new_peak);
     const auto p = tabulate<4>([&](int i) { return fast_exp2(scores[i] - new_peak); });
     peak = new_peak;
@@ -84,7 +84,7 @@ template <class T, class Cached, int HEAD> struct SlabWalker {
   }
 
   template <int HEADS> INLINE void finish(WarpResult<HEAD> (&results)[HEADS]) const {
-    const float total = across_lanes<op::mean, 4>(mass);
+    const float total = across_quad<op::mean>(mass);
     if (t == 0 && g < HEADS) results[g].peak = peak, results[g].mass = total;
     unrolled_for (int i = 0; i < 2; ++i)
       unrolled_for (int f = 0; f < 4 * VALUE_RUNS; ++f)
@@ -107,8 +107,9 @@ INLINE void stage_columns(T* to, int width, F function) {
     store<LANES>(to + col, function(col)(NoInputs{}));
 }
 
-// Each warp asks L2 for AHEAD more slabs while it waits.
-template <int WARPS, int AHEAD, class Program, class Wait>
+// Each warp asks L2 for AHEAD more slabs while it waits, and if it STAYS_AHEAD, for one more with each that
+// it loads.
+template <int WARPS, int AHEAD, bool STAYS_AHEAD, class Program, class Wait>
 INLINE void attend_item(const Step& step, const Program& program, int index, Wait wait) {
   using T = typename Program::Element;
   using Cached = typename Program::Cached;
@@ -143,13 +144,13 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   u32 next = locate(token + STRIDE);
   walker.set_keys(stored(program.keys(), first, token));
   walker.set_values(stored(program.values(), first, token));
-  unrolled_for (int ahead = 1; ahead <= AHEAD; ++ahead) {
-    constexpr int LINE = 128 / sizeof(Cached);
-    const u64 line = u64(locate(token + ahead * STRIDE)) * HEAD + lane_id() * LINE;
-    unrolled_for (int at = 0; at < SLAB * HEAD; at += 32 * LINE)
-      if (token + ahead * STRIDE < stored_end && at + lane_id() * LINE < SLAB * HEAD)
-        prefetch_to_l2(program.keys() + line + at), prefetch_to_l2(program.values() + line + at);
-  }
+  const auto prefetch = [&](u32 row, int token) {
+    if (token >= stored_end) return;
+    prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.keys() + u64(row) * HEAD);
+    prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.values() + u64(row) * HEAD);
+  };
+  unrolled_for (int ahead = 1; ahead <= AHEAD; ++ahead)
+    prefetch(locate(token + ahead * STRIDE), token + ahead * STRIDE);
   program.prefetch();
   wait();
 
@@ -173,6 +174,8 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   const auto query = [&](int c) { return HEAD <= 128 ? held_queries[c] : staged_query(c); };
 
   for (; token < item.end; token += STRIDE) {
+    const int far_token = token + (AHEAD + 1) * STRIDE;
+    const u32 far = STAYS_AHEAD ? locate(far_token) : 0;
     if (token + SLAB > newest) {
       walker.set_keys([&](int i, int col, uint4 held) {
         return token + i == newest ? load_eight(newest_key + col) : held;
@@ -187,6 +190,7 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
     if (goes_on) walker.set_keys(stored(program.keys(), next, token + STRIDE));
     walker.accumulate(scores);
     if (!goes_on) break;
+    if constexpr (STAYS_AHEAD) prefetch(far, far_token);
     walker.set_values(stored(program.values(), next, token + STRIDE));
     next = locate(token + 2 * STRIDE);
   }
@@ -205,8 +209,12 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
     if (item.end < item.length) {
       post(step.mailbox + u64(item.place) * Shape::WIDTH + col, all);
     } else {
-      collect(all, step.mailbox + u64(item.first_place) * Shape::WIDTH + col, item.place - item.first_place,
-              Shape::WIDTH);
+      // A batch is one trip to L2, but its absent letters take time too.
+      constexpr int FEW = 3, MANY = least(48 / LANES, 16);
+      u64* const letters = step.mailbox + u64(item.first_place) * Shape::WIDTH + col;
+      const int count = item.place - item.first_place;
+      count <= FEW ? collect<FEW>(all, letters, count, Shape::WIDTH)
+                   : collect<MANY>(all, letters, count, Shape::WIDTH);
       program.output(step, item.row, col)(Attended<LANES>{all.normalised()});
     }
   }
@@ -214,13 +222,13 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
 
 // The grid is cached heads (times their runs of eight query heads) by items. If it may have fewer rows than
 // there are items, its blocks CLAIM them instead.
-template <int WARPS, int AHEAD, bool CLAIM, class Program>
+template <int WARPS, int AHEAD, bool STAYS_AHEAD, bool CLAIM, class Program>
 INLINE void decode_attention(const Step& step, const Program& program) {
   release_successor();
   const int items = step.header->decode_items;
   if (blockIdx.y >= items) return sit_out(step);
   if constexpr (!CLAIM) {
-    attend_item<WARPS, AHEAD>(step, program, blockIdx.y, [&] { await_predecessor(step); });
+    attend_item<WARPS, AHEAD, STAYS_AHEAD>(step, program, blockIdx.y, [&] { await_predecessor(step); });
   } else {
     __shared__ int claimed;
     await_predecessor(step);
@@ -231,7 +239,7 @@ INLINE void decode_attention(const Step& step, const Program& program) {
       __syncthreads();
       const int index = claimed;
       if (index >= items) return;
-      attend_item<WARPS, AHEAD>(step, program, index, [] {});
+      attend_item<WARPS, AHEAD, STAYS_AHEAD>(step, program, index, [] {});
     }
   }
 }

@@ -35,40 +35,65 @@ INLINE u64 letter(float value, float peak, float mass) {
   return u64(__float_as_uint(fmaxf(peak + __log2f(mass), NO_PEAK))) << 32 | __float_as_uint(value);
 }
 
-INLINE void put_letter(u64* to, u64 letter) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(letter) : "memory");
-}
+template <int LANES> struct Letters {
+  u64 at[LANES];
 
-INLINE u64 get_letter(const u64* from) {
-  u64 letter;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(letter) : "l"(from) : "memory");
-  return letter;
-}
+  INLINE void put(u64* to) const {
+    if constexpr (LANES == 1)
+      asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(at[0]) : "memory");
+    unrolled_for (int i = 0; i + 1 < LANES; i += 2)
+      asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(to + i), "l"(at[i]), "l"(at[i + 1])
+                   : "memory");
+  }
+
+  INLINE void get(const u64* from) {
+    if constexpr (LANES == 1)
+      asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(at[0]) : "l"(from) : "memory");
+    unrolled_for (int i = 0; i + 1 < LANES; i += 2)
+      asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+                   : "=l"(at[i]), "=l"(at[i + 1])
+                   : "l"(from + i)
+                   : "memory");
+  }
+
+  static INLINE Letters all(u64 letter) {
+    Letters letters;
+    unrolled_for (u64& each : letters.at) each = letter;
+    return letters;
+  }
+
+  INLINE bool is_missing() const {
+    bool is_missing = false;
+    unrolled_for (u64 each : at) is_missing |= each == EMPTY;
+    return is_missing;
+  }
+};
 
 template <int LANES> INLINE void post(u64* to, const Partial<LANES>& partial) {
   const Vec<LANES> values = partial.normalised();
-  unrolled_for (int i = 0; i < LANES; ++i) put_letter(to + i, letter(values[i], partial.peak, partial.mass));
+  Letters<LANES> letters;
+  unrolled_for (int i = 0; i < LANES; ++i) letters.at[i] = letter(values[i], partial.peak, partial.mass);
+  letters.put(to);
 }
 
 // Waits for `count` partials that lie `stride` apart, absorbs them, and leaves their places empty. Their
 // senders must already be running.
-template <int LANES> INLINE void collect(Partial<LANES>& into, u64* from, int count, int stride) {
-  constexpr int BATCH = 16 / LANES;
-  rolled_for (int first = 0; first < count; first += BATCH) {
-    const auto place = [&](int i) { return from + u64(least(first + i, count - 1)) * stride; };
-    u64 letters[BATCH][LANES];
+template <int BATCH, int LANES> INLINE void collect(Partial<LANES>& into, u64* from, int count, int stride) {
+  rolled_for (; count > 0; count -= BATCH, from += BATCH * stride) {
+    Letters<LANES> letters[BATCH];
+    unrolled_for (auto& each : letters) each = each.all(letter(0.0f, NO_PEAK, 1.0f));
     for (bool is_missing = true; is_missing;) {
       is_missing = false;
-      unrolled_for (int i = 0; i < BATCH * LANES; ++i)
-        letters[i / LANES][i % LANES] = get_letter(place(i / LANES) + i % LANES);
-      unrolled_for (int i = 0; i < BATCH * LANES; ++i) is_missing |= letters[i / LANES][i % LANES] == EMPTY;
+      unrolled_for (int i = 0; i < BATCH; ++i)
+        if (i < count) letters[i].get(from + i * stride);
+      unrolled_for (const auto& each : letters) is_missing |= each.is_missing();
     }
     Partial<LANES> batch[BATCH];
     unrolled_for (int i = 0; i < BATCH; ++i) {
-      batch[i] = {tabulate<LANES>([&](int lane) { return __uint_as_float(letters[i][lane]); }),
-                  __uint_as_float(letters[i][0] >> 32), 1.0f};
-      unrolled_for (int lane = 0; lane < LANES; ++lane) put_letter(place(i) + lane, EMPTY);
+      batch[i] = {tabulate<LANES>([&](int lane) { return __uint_as_float(letters[i].at[lane]); }),
+                  __uint_as_float(letters[i].at[0] >> 32), 1.0f};
+      if (i < count) letters[i].all(EMPTY).put(from + i * stride);
     }
-    into.absorb(batch, count - first);
+    into.absorb(batch, count);
   }
 }

@@ -14,6 +14,7 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
 
   // A step's units of work are its items times the cached heads.
   static INLINE int units(const Step& step) { return step.header->prefill_items * Program::KV_HEADS; }
+  PrefillRows() = default;
   INLINE PrefillRows(const Step& step, u32 unit)
       : item(step.prefill_items[unit / Program::KV_HEADS]), kv_head(unit % Program::KV_HEADS) {}
 
@@ -45,8 +46,7 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
   template <class Softmax>
   INLINE void post_output(const Step& step, int first, const float* weighted, const Softmax& softmax) const {
     unrolled_for (int lower = 0; lower < 2; ++lower) {
-      const float mass = across_lanes<op::mean, 4>(softmax.mass[lower]),
-                  peak = softmax.peak[lower] * Shape::SCALE;
+      const float mass = across_quad<op::mean>(softmax.mass[lower]), peak = softmax.peak[lower];
       const u32 row = first + lane_id() / 4 + 8 * lower;
       if (row >= count()) continue;
       const u64 place = step.members[item.row + row / GROUP].first_place + item.part;
@@ -65,7 +65,7 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
     if (is_shared()) return post_output(step, first, weighted, softmax);
     constexpr int LANES = Program::OUTPUT_LANES;
     unrolled_for (int lower = 0; lower < 2; ++lower) {
-      const float scale = fast_reciprocal(across_lanes<op::mean, 4>(softmax.mass[lower]));
+      const float scale = fast_reciprocal(across_quad<op::mean>(softmax.mass[lower]));
       unrolled_for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const float* pair = weighted + 4 * chunk + 2 * lower;
         store<2>(address(lane_id() / 4 + 8 * lower, chunk) + lane_id() % 4 * 2,
@@ -84,10 +84,17 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
 };
 
 // The softmax of a lane's two rows, over tiles of KEYS scores in fragment order.
-template <class Program, int KEYS> struct RunningSoftmax {
+//
+// A probability is relative to `peak`, and at most HEADROOM doublings above it. So in 16 bits that seldom has
+// to move. For FP8 it moves with every tile, to make the tile fill that type's range.
+template <class Program, int KEYS, bool FOR_FP8 = false> struct RunningSoftmax {
   using Shape = AttentionShape<Program>;
   static_assert(Shape::SCALE > 0);
-  float peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
+  // A tile that is further than the first below the highest adds nothing, and scaling it up could overflow
+  // the rest.
+  static constexpr float DEEPEST_FALL = 40.0f, HEADROOM = 8.0f;
+  float scale[2] = {Shape::SCALE, Shape::SCALE}, highest[2] = {NO_PEAK, NO_PEAK},
+        peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
   // What the output so far must be multiplied by before the latest tile is added to it.
   float kept[2];
 
@@ -111,25 +118,36 @@ template <class Program, int KEYS> struct RunningSoftmax {
   INLINE void update(float (&scores)[KEYS / 2]) {
     unrolled_for (int lower = 0; lower < 2; ++lower) {
       const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
-      float top = peak[lower], sum = 0.0f;
+      float top = -INFINITE, sum = 0.0f;
       unrolled_for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
-      unrolled_for (int gap = 1; gap < 4; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
-      kept[lower] = fast_exp2((peak[lower] - top) * Shape::SCALE);
+      top = across_quad<op::peak>(top) * scale[lower];
+      highest[lower] = fmaxf(highest[lower], top);
+      if constexpr (FOR_FP8)
+        top = fmaxf(top, highest[lower] - DEEPEST_FALL) - HEADROOM;
+      else if (top <= peak[lower] + HEADROOM)
+        top = peak[lower];
+      kept[lower] = fast_exp2(peak[lower] - top);
       peak[lower] = top;
-      const float shift = -top * Shape::SCALE;
-      unrolled_for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), Shape::SCALE, shift));
+      unrolled_for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), scale[lower], -top));
       mass[lower] = mass[lower] * kept[lower] + sum;
     }
   }
 
   template <int N> INLINE void rescale(float (&weighted)[N]) const {
+    if (__all_sync(~0u, kept[0] == 1.0f && kept[1] == 1.0f)) return;
     unrolled_for (int i = 0; i < N; ++i) weighted[i] *= kept[i / 2 % 2];
   }
 
-  // The probabilities of keys 16k to 16k + 15, as the left operand of an MMA.
+  // The left operand of the kth MMA over a tile's probabilities.
   static INLINE uint4 operand(const float (&p)[KEYS / 2], int k) {
-    using T = typename Program::Element;
-    const auto pair = [&](int i) { return pack<T>(p[8 * k + 2 * i], p[8 * k + 2 * i + 1]); };
-    return {pair(0), pair(1), pair(2), pair(3)};
+    const auto word = [&](int i) {
+      if constexpr (FOR_FP8) {
+        const int at = 16 * k + i / 2 * 8 + i % 2 * 2;
+        return narrow<e4m3, 4>(Vec<4>{p[at], p[at + 1], p[at + 4], p[at + 5]}).words[0];
+      } else {
+        return pack<typename Program::Element>(p[8 * k + 2 * i], p[8 * k + 2 * i + 1]);
+      }
+    };
+    return {word(0), word(1), word(2), word(3)};
   }
 };

@@ -93,6 +93,13 @@ template <class T> INLINE T* in_block(T* local, int rank) {
   return remote;
 }
 
+// The reverse of `load_matrices`.
+INLINE void store_matrices(u32 to, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(m.x),
+               "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
 // Describes swizzled rows of 128 bytes to wgmma. Adding `bytes / 16` moves it on by that many bytes.
 // A transposed operand that is wider than one row continues `next_box_bytes` further on.
 INLINE u64 describe(u32 address, u32 next_box_bytes = 16) {

@@ -3,7 +3,8 @@
 // The queue takes no registers, which leaves them for widening codes. The weights are the left factor, and a
 // group's scale and zero apply to its sums instead of to each of its codes.
 #pragma once
-#include "matmul_narrow.cuh"
+#include "codes.cuh"
+#include "ptx.cuh"
 
 // The scales and zeros of a tile's rows, in shared memory: a word for each SPAN columns of the DEPTH.
 template <class Program, int COLS, int DEPTH, int THREADS> struct FactorTable {
@@ -41,8 +42,8 @@ template <class Program, int COLS, int DEPTH, int THREADS> struct FactorTable {
   }
 };
 
-// The queue holds DEPTH steps. L2 is asked for AHEAD more while the previous kernel runs.
-template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH, int AHEAD> struct WeightQueue {
+// The queue holds DEPTH steps.
+template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH> struct WeightQueue {
   using T = typename Program::Element;
   using Weight = typename Program::Weight;
   static constexpr int ROWS = ROWS_, COLS = COLS_, WARPS = WARPS_, K = Program::K;
@@ -89,13 +90,6 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH, int AHEAD>
           advance(program.weight(), u64(weight_row(4 * pass + lane / 8)) * K + least(col, K - CHUNK));
     unrolled_for (int index = 0; index < DEPTH; ++index)
       if (exists(index)) copy_weights(index);
-    // The eight lanes of a row take a step each, and each asks for both halves of it.
-    unrolled_for (int first = DEPTH; first < DEPTH + AHEAD; first += 8) {
-      const int index = first + lane % 8;
-      if (index >= DEPTH + AHEAD || !exists(index, STEP - 1)) continue;
-      unrolled_for (int i = 0; i < COLS / 2; ++i)
-        prefetch_to_l2(advance(weight_rows[i / 2], index * STRIDE - lane % 8 * CHUNK + i % 2 * (STEP / 2)));
-    }
   }
 
   static INLINE u32 raised(u32 word, int pair) {
@@ -149,6 +143,7 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH, int AHEAD>
     }
   }
 
+  // Calls `meanwhile` when the first inputs are on their way.
   template <class Row, class F> INLINE void multiply(Row row, int rows, F meanwhile) {
     const int input_col = lane % CHUNK * 8;
     const auto copied_row = [&](int pass) { return (32 * pass + lane) / CHUNK; };

@@ -11,38 +11,35 @@ INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.
 // L2 policies, as `createpolicy` encodes them. What is read once should not push out code and activations.
 constexpr u64 KEEP_IN_L2 = 0x1000000000000000, READ_ONCE = 0x12f0000000000000;
 
-#define LOAD_IF(instruction, policy)                                         \
-  uint4 data = {};                                                           \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p " instruction "; }" \
-               : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)      \
-               : "l"(from), "r"(int(wanted)), "l"(policy)                    \
-               : "memory");                                                  \
-  return data
-
-// Sixteen bytes, or zeros, without a branch.
-INLINE uint4 load_if(const void* from, bool wanted) {
-  LOAD_IF("ld.v4.u32 {%0, %1, %2, %3}, [%4]", KEEP_IN_L2);
-}
-
-// The same for global memory that this multiprocessor reads once. With `.nc`, ptxas would sink it below
-// `await_predecessor`.
-INLINE uint4 load_streaming(const void* from, bool wanted, u64 policy = READ_ONCE) {
-  LOAD_IF("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6", policy);
-}
-
-#undef LOAD_IF
-
-// The same for eight elements, which in FP8 are only eight bytes.
+// Eight elements of global memory that this multiprocessor reads once, or zeros, without a branch. With
+// `.nc`, ptxas would sink the load below `await_predecessor`.
 template <class T> INLINE uint4 load_eight_streaming(const T* from, bool wanted, u64 policy) {
-  if constexpr (sizeof(T) == 2) return load_streaming(from, wanted, policy);
   uint4 data = {};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-      " @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.u32 {%0, %1}, [%2], %4; }"
-      : "+r"(data.x), "+r"(data.y)
-      : "l"(from), "r"(int(wanted)), "l"(policy)
-      : "memory");
+#define LOAD(vector)                                                                                      \
+  asm volatile(                                                                                           \
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B" vector \
+      ", [%4], %6; }"                                                                                     \
+      : "+r"(data.x), "+r"(data.y), "+r"(data.z), "+r"(data.w)                                            \
+      : "l"(from), "r"(int(wanted)), "l"(policy)                                                          \
+      : "memory")
+  if constexpr (sizeof(T) == 2)
+    LOAD(".v4.u32 {%0, %1, %2, %3}");
+  else
+    LOAD(".v2.u32 {%0, %1}");
+#undef LOAD
   return data;
+}
+
+// A whole warp asks L2 for bytes that will be read once.
+template <int BYTES> INLINE void prefetch_run(const void* from) {
+#if __CUDA_ARCH__ >= 900
+  if (lane_id() == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "n"(BYTES),
+                 "l"(READ_ONCE));
+#else
+  for (int at = 64 * lane_id(); at < BYTES; at += 64 * 32)
+    prefetch_to_l2(static_cast<const char*>(from) + at);
+#endif
 }
 
 // Starts copying sixteen bytes to shared memory, or zeros.

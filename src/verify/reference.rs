@@ -10,7 +10,7 @@ use std::slice;
 use anyhow::{Context, Result, bail};
 use ingot_ir::interpret::{Interpreter, Matrix, Token, relative_error};
 use ingot_ir::plan::{Part, Recipe, Source};
-use ingot_ir::{DType, Function, Module, Node, Op, Reduce, Type, Value};
+use ingot_ir::{DType, Function, Module, Node, Op, Reduce, Type, Value, e4m3};
 use ingot_models::{Weights, decode};
 use itertools::{Itertools, izip};
 use rayon::prelude::*;
@@ -68,11 +68,12 @@ impl<'a> Reference<'a> {
 
     /// Of an `append`, gives the rows that it appends.
     pub fn evaluate(&self, wanted: &[Value]) -> Result<Vec<Expected>> {
-        let mut known = BTreeMap::new();
+        let (mut known, mut coarsest) = (BTreeMap::new(), None);
         for (value, node) in self.function.nodes().filter(|(_, node)| node.ty.fixed_rows().is_none()) {
             let [exact, mut rounded] = self.unrounded(value, node, &known)?;
             rounded.iter_mut().flatten().for_each(|x| *x = node.ty.dtype.round(*x));
-            known.insert(value, Expected { exact, rounded, dtype: node.ty.dtype });
+            coarsest = coarsest.or(self.fp8_head(node).map(|_| DType::E4M3));
+            known.insert(value, Expected { exact, rounded, dtype: coarsest.unwrap_or(node.ty.dtype) });
         }
         wanted.iter().map(|value| known.get(value).cloned().context("a result is a weight")).collect()
     }
@@ -120,8 +121,19 @@ impl<'a> Reference<'a> {
             {
                 Ok(scores.routed(taken, *normalise))
             }
+            Some(Expected { rounded, .. }) if let Some(head) = self.fp8_head(node) => {
+                let queries =
+                    rounded.iter().map(|row| row.chunks(head).flat_map(through_fp8).collect()).collect();
+                Ok([compute(|x| &x.exact)?, self.attend(node, &queries, |cache| &known[cache].rounded)])
+            }
             _ => Ok([compute(|x| &x.exact)?, compute(|x| &x.rounded)?]),
         }
+    }
+
+    /// The head size of attention over an FP8 cache, whose kernel may round its queries and weights to FP8 too.
+    fn fp8_head(&self, node: &Node) -> Option<usize> {
+        let Op::Attention { head, .. } = node.op else { return None };
+        (self.function[node.operands[1]].ty.dtype == DType::E4M3).then_some(head)
     }
 
     fn multiply(&self, linear: &Node, x: &Matrix, weight: Value) -> Result<Matrix> {
@@ -227,6 +239,12 @@ fn interpret(function: Function, arguments: Vec<Matrix>, tokens: &[Token]) -> Ma
         .map(|(index, matrix)| (format!("%{index}"), Cell::new(matrix)))
         .collect();
     Interpreter::new(&Module::from(function), |name, _| named[name].take()).step(tokens).remove(0)
+}
+
+/// Rounds values at the scale at which they fill that type's range.
+fn through_fp8(values: &[f32]) -> impl Iterator<Item = f32> {
+    let scale = values.iter().map(|x| x.abs() / e4m3::MAX).fold(e4m3::LEAST_SCALE, f32::max);
+    values.iter().map(move |x| DType::E4M3.round(x / scale) * scale)
 }
 
 fn widened(ty: Type) -> Type {

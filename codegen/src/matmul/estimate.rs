@@ -1,28 +1,37 @@
 //! Estimates the time of a tiling, to rank it against the others.
 //!
 //! The constants are fitted to the `tilings` benchmark on an H100. They describe a kernel in a chain of others, so
-//! they are not the hardware's own figures. Streaming and tiled estimates do not compare with each other.
+//! they are not the hardware's own figures. A queue's estimate does not compare with the others.
 
 use ingot_ir::{DType, Target};
 
 use super::Matmul;
 use super::tiling::{Engine, STEP_BYTES, Tiling};
-use crate::program::statistics;
 
 /// Bytes a nanosecond that one multiprocessor takes in.
-const STREAM_INTAKE: f64 = 118.0;
+const QUEUE_INTAKE: f64 = 81.0;
 const TILE_INTAKE: f64 = 95.0;
 const PEAK_INTAKE: f64 = 80.0;
 const CLUSTER_INTAKE: f64 = 45.0;
 
-/// A streaming warp's time for one step, a round of its loads, and a block's row statistics.
-const STREAM_STEP_NS: f64 = 180.0;
-const STREAM_ROUND_NS: f64 = 320.0;
-const STREAM_STATISTIC_NS: f64 = 480.0;
+/// What a multiprocessor has queued, at which main memory delivers half its bandwidth.
+const STARVED_BYTES: f64 = 3800.0;
+/// How much of an imbalance among queues the neighbouring kernels fail to fill.
+const IMBALANCE: f64 = 0.12;
+/// A warp's time for one step of a weight row, or for each of its codes. More than so many warps gain nothing.
+const PLAIN_ROW_NS: f64 = 0.41;
+const CODE_NS: f64 = 0.0214;
+const BUSY_WARPS: usize = 8;
+const QUEUE_ROUND_NS: f64 = 164.0;
 
 /// The time to refill a stage, and the least time that a step takes.
 const REFILL_NS: f64 = 2000.0;
 const TILE_STEP_NS: f64 = 200.0;
+/// The same two where inputs are gathered, and where weights are widened.
+const GATHER_REFILL_NS: f64 = 3900.0;
+const WIDENED_STEP_NS: f64 = 450.0;
+/// Widening a weight takes as long as multiplying it by this many rows.
+const WIDENING_ROWS: f64 = 88.0;
 /// A block's start and end, and what a cluster adds for each of its blocks.
 const BLOCK_NS: f64 = 1750.0;
 const CLUSTER_NS: f64 = 350.0;
@@ -39,7 +48,7 @@ fn overlapped(limits: &[f64]) -> f64 {
 impl Matmul<'_> {
     pub fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         match tiling.engine {
-            Engine::Stream { warps } | Engine::Queue { warps } => self.stream_ns(tiling, warps, target),
+            Engine::Queue { warps } => self.queue_ns(tiling, warps, target),
             _ => self.tiled_ns(tiling, target),
         }
     }
@@ -50,21 +59,26 @@ impl Matmul<'_> {
             / target.bandwidth
     }
 
-    fn stream_ns(&self, tiling: &Tiling, warps: usize, target: &Target) -> f64 {
-        let (blocks, steps) = (self.blocks(tiling), self.steps(tiling.engine).div_ceil(warps));
-        let intake_ns = (blocks.div_ceil(target.cores) * self.steps(tiling.engine) * self.stage_bytes(tiling))
-            as f64
-            / STREAM_INTAKE;
-        // Main memory likes long runs of few rows, and the inputs compete with the weights.
-        let (rows, cols) = (tiling.rows as f64, tiling.cols as f64);
-        let widening = (self.dtype.bits() / self.weight.dtype().bits()) as f64;
-        let waste = 0.39 / warps as f64 + 0.0011 * cols + 0.15 * widening * rows / cols;
-        let wave_ns = steps.div_ceil(tiling.stages) as f64 * STREAM_ROUND_NS
-            + if statistics(self.kernel).is_empty() { 0.0 } else { STREAM_STATISTIC_NS };
-        overlapped(&[self.weights_ns(target), intake_ns])
-            + waste * self.weights_ns(target)
-            + steps.min(8) as f64 * STREAM_STEP_NS
-            + blocks.div_ceil(target.cores * tiling.resident_blocks) as f64 * wave_ns
+    fn queue_ns(&self, tiling: &Tiling, warps: usize, target: &Target) -> f64 {
+        let Tiling { engine, cols, stages, resident_blocks, .. } = *tiling;
+        let (blocks, all_steps, weights_ns) =
+            (self.blocks(tiling), self.steps(engine), self.weights_ns(target));
+        let (steps, per_core) = (all_steps.div_ceil(warps), blocks.div_ceil(target.cores));
+        let (live, waves) = (per_core.min(resident_blocks), per_core.div_ceil(resident_blocks));
+
+        let queued = live * (warps * stages).min(all_steps) * cols * STEP_BYTES;
+        let starved = STARVED_BYTES * target.cores as f64 / (queued * blocks.min(target.cores)) as f64;
+        let idle_warps = (steps * warps) as f64 / all_steps as f64 - 1.0;
+        // Blocks go wherever there is room first, so with room to spare they crowd some multiprocessors.
+        let uneven = if resident_blocks > per_core { 1.0 / per_core as f64 } else { 0.0 };
+        let crowd = per_core.max(resident_blocks.min((2 * blocks).div_ceil(target.cores)));
+        let intake_ns = (crowd * all_steps * self.stage_bytes(tiling)) as f64 / QUEUE_INTAKE;
+        let row_ns = if self.widens() { self.step(engine) as f64 * CODE_NS } else { PLAIN_ROW_NS };
+
+        overlapped(&[weights_ns, intake_ns])
+            + weights_ns * (starved + IMBALANCE * (idle_warps + uneven))
+            + (per_core * all_steps * cols) as f64 * row_ns / (live * warps).min(BUSY_WARPS) as f64
+            + (steps.div_ceil(stages) * waves) as f64 * QUEUE_ROUND_NS
     }
 
     fn tiled_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
@@ -86,13 +100,15 @@ impl Matmul<'_> {
         // Small products wait on shared memory for their factors.
         let effective_area = match engine {
             Engine::Mma { .. } => (rows + 32) * (cols + 32),
-            _ if self.widens() => 2 * (rows + 32) * cols,
+            _ if self.widens() => 2 * overlapped(&[rows as f64 + 24.0, WIDENING_ROWS]) as usize * cols,
             _ => rows.next_multiple_of(64) * (cols + 32),
         };
         // A step of FP8 is twice as deep, and as quick.
         let step_ns = (effective_area * STEP_BYTES * target.cores) as f64 / target.flops;
 
         let fetched_bytes = self.stage_bytes(&Tiling { cols: cols / sharers, ..*tiling }) as f64;
+        let refill_ns = if self.experts.is_some() { GATHER_REFILL_NS } else { REFILL_NS };
+        let least_step_ns = if self.widens() { WIDENED_STEP_NS } else { TILE_STEP_NS };
         let is_pipelined = tiling.is_persistent() && blocks > cores;
         let wave_ns = |wave_blocks: usize| {
             let core_steps = wave_blocks.div_ceil(cores) as f64 * steps;
@@ -100,8 +116,8 @@ impl Matmul<'_> {
                 self.weights_ns(target) * wave_blocks as f64 / blocks as f64,
                 core_steps * fetched_bytes / TILE_INTAKE,
                 core_steps * step_ns,
-                steps / stages as f64 * REFILL_NS,
-                steps * TILE_STEP_NS,
+                steps / stages as f64 * refill_ns,
+                steps * least_step_ns,
                 if is_pipelined { 1.2 * epilogue_ns / tiling.workers() as f64 } else { 0.0 },
             ];
             // What comes from main memory also holds up what comes from L2.
@@ -111,7 +127,9 @@ impl Matmul<'_> {
         let capacity = cores * resident_blocks;
         let waves_ns = (blocks / capacity) as f64 * wave_ns(capacity)
             + wave_ns(blocks % capacity)
-            + if sharers > 1 { CLUSTER_NS } else { 0.0 };
+            + if sharers > 1 { CLUSTER_NS } else { 0.0 }
+            // Routes differ from step to step, so the last wave may always be one tile alone.
+            + self.experts.map_or(0.0, |_| wave_ns(1) / 2.0);
 
         if tiling.is_persistent() {
             return waves_ns + BLOCK_NS + PERSISTENT_NS + epilogue_ns / (tiling.threads() - 32) as f64;

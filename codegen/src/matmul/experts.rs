@@ -34,6 +34,11 @@ impl Experts {
         self.tokens * self.routing.slots
     }
 
+    /// Whether a full step leaves most experts unchosen.
+    pub fn are_few(&self) -> bool {
+        self.tokens == 1 || 2 * self.slots() < self.routing.experts
+    }
+
     /// How many experts a full step is expected to reach.
     pub fn reached(&self) -> f64 {
         self.routing.share_reached(self.tokens) * self.routing.experts as f64

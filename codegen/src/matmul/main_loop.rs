@@ -20,13 +20,11 @@ impl Matmul<'_> {
             ..Launch::default()
         };
         let mut declarations = String::new();
-        let narrow = |share, warps| {
-            let ahead = self.steps_ahead(tiling, warps, target);
-            format!("narrow_matmul<{share}<Program, {rows}, {cols}, {warps}, {stages}, {ahead}>>")
-        };
         let (header, call) = match engine {
-            Engine::Stream { warps } => ("matmul_stream.cuh", narrow("WeightStream", warps)),
-            Engine::Queue { warps } => ("matmul_queue.cuh", narrow("WeightQueue", warps)),
+            Engine::Queue { warps } => (
+                "matmul_narrow.cuh",
+                format!("narrow_matmul<WeightQueue<Program, {rows}, {cols}, {warps}, {stages}>>"),
+            ),
             Engine::Mma { warp_rows, warp_cols } => {
                 let product = format!("MmaProduct<Program, {rows}, {cols}, {warp_rows}, {warp_cols}>");
                 ("matmul_mma.cuh", format!("mma_matmul<{product}, {stages}>"))
@@ -85,7 +83,6 @@ impl Matmul<'_> {
         // wgmma reads 64 rows from the last stage, however few it has.
         let overrun = 64usize.saturating_sub(rows + cols) * STEP_BYTES;
         match engine {
-            Engine::Stream { warps } => warps * rows * cols * word + staged_input,
             Engine::Queue { warps } => {
                 let copied_input =
                     if self.has_prologue() { 0 } else { self.step(engine) * 9 / 8 * element_bytes };

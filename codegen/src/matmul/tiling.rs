@@ -8,17 +8,13 @@ use itertools::{Itertools, iproduct};
 
 use super::Matmul;
 
-/// How much of a row one stage holds: of a weight's when streaming, and otherwise of an input's.
+/// How much of a row one stage holds: of a weight's in a queue, and otherwise of an input's.
 pub const STEP_BYTES: usize = 128;
 
 /// Static shared memory, its alignment, and what the driver keeps, for each block.
 const SHARED_OVERHEAD: usize = 3 * 1024;
 const REGISTERS: usize = 64 * 1024;
-/// Of main memory's bandwidth, enough to cover the gap between two kernels.
-const AHEAD_NS: f64 = 4000.0;
 const MOST_STAGES: usize = 12;
-/// How many loads of weights a streaming thread keeps in flight.
-const STREAM_LOADS: std::ops::RangeInclusive<usize> = 2..=16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
@@ -36,7 +32,6 @@ pub struct Tiling {
 /// A main loop in kernels/cuda.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
-    Stream { warps: usize },
     Queue { warps: usize },
     Mma { warp_rows: usize, warp_cols: usize },
     Wgmma { groups: usize, split: usize },
@@ -46,7 +41,7 @@ pub enum Engine {
 impl Tiling {
     /// Whether a block's warps share out its depth, rather than its rows and columns.
     pub fn is_narrow(&self) -> bool {
-        matches!(self.engine, Engine::Stream { .. } | Engine::Queue { .. })
+        matches!(self.engine, Engine::Queue { .. })
     }
 
     pub fn is_persistent(&self) -> bool {
@@ -64,7 +59,7 @@ impl Tiling {
     /// The threads that run the epilogue.
     pub fn workers(&self) -> usize {
         match self.engine {
-            Engine::Stream { warps } | Engine::Queue { warps } => 32 * warps,
+            Engine::Queue { warps } => 32 * warps,
             Engine::Mma { warp_rows, warp_cols } => 32 * warp_rows * warp_cols,
             Engine::Wgmma { groups, .. } => 128 * groups,
             Engine::Persistent { groups } => self.threads() - 32 - 128 * groups,
@@ -86,7 +81,7 @@ impl Matmul<'_> {
         let mut tilings = Vec::new();
         let is_fp8 = self.dtype == DType::E4M3;
         if self.rows <= MAX_PROLOGUE_ROWS && !is_fp8 && !self.is_invariant() {
-            tilings.extend(self.stream_tilings().chain(self.queue_tilings(target)));
+            tilings.extend(self.queue_tilings(target));
         }
         if !self.has_prologue() && (!is_fp8 || target.multiplies_fp8()) {
             let mut tiled = match target.sm {
@@ -98,8 +93,11 @@ impl Matmul<'_> {
             tilings.extend(if tiled.is_empty() { self.mma_tilings(target) } else { tiled });
         }
         tilings.retain(|tiling| self.fits(tiling, target));
-        // Where streaming is possible at all, it has the shortest path from its inputs to its results.
-        tilings.sort_by_cached_key(|tiling| (!tiling.is_narrow(), self.estimate_ns(tiling, target) as u64));
+        // A queue has the shortest path from its inputs to its results, which counts until experts are many.
+        let is_short = self.experts.is_none_or(|experts| experts.are_few() || target.sm != Some(90));
+        tilings.sort_by_cached_key(|tiling| {
+            (tiling.is_narrow() != is_short, self.estimate_ns(tiling, target) as u64)
+        });
         tilings
     }
 
@@ -115,37 +113,29 @@ impl Matmul<'_> {
 
     /// The registers that a thread needs so as not to spill.
     fn registers(&self, tiling: &Tiling) -> usize {
-        let Tiling { rows, cols, stages, .. } = *tiling;
+        let Tiling { rows, cols, .. } = *tiling;
         let (widening, factors) = (self.dtype.bits() / self.weight.dtype().bits(), self.weight.factors.len());
-        // Widened values on their way, and for each fragment of weights its row and `held` of each factor.
-        let to_widen = |fragments: usize, held: usize| {
-            if widening == 1 { 0 } else { 32 + fragments * (3 + held * factors) }
-        };
-        let to_gather = if self.experts.is_some() { 24 } else { 0 };
-        to_gather
-            + match tiling.engine {
-                Engine::Stream { .. } => {
-                    let inputs = (stages * widening * rows).next_multiple_of(8);
-                    inputs + stages * cols + 3 * cols / 4 + 24 + to_widen(cols / 8, 2 * stages)
-                }
-                Engine::Mma { warp_cols, .. } => {
-                    rows * cols / tiling.workers() + 88 + to_widen(cols / warp_cols / 8, 1)
-                }
-                Engine::Queue { warps } => {
-                    let held = (cols * self.factor_spans(warps)).div_ceil(32 * warps) * factors;
-                    let sums = cols / 4 * rows.div_ceil(8) * if factors > 0 { 2 } else { 1 };
-                    48 + 3 * cols / 4 + sums.max(held) + rows * widening / 2
-                }
-                // Only the feeding warp gathers.
-                Engine::Wgmma { groups, .. } | Engine::Persistent { groups } => {
-                    let sums = if widening > 1 {
-                        rows / 2 + 12 + 4 * factors
-                    } else {
-                        rows.div_ceil(64 * groups) * cols / 2
-                    };
-                    return (sums + 28).max(if tiling.is_persistent() { 168 } else { 80 });
-                }
+        let to_gather = |registers| if self.experts.is_some() { registers } else { 0 };
+        match tiling.engine {
+            Engine::Queue { warps } => {
+                let held = (cols * self.factor_spans(warps)).div_ceil(32 * warps) * factors;
+                let sums = cols / 4 * rows.div_ceil(8) * if factors > 0 { 2 } else { 1 };
+                let addresses = cols / 2 + rows * widening / 2;
+                32 + to_gather(8) + 8 * widening.ilog2() as usize + addresses + sums + held
             }
+            Engine::Mma { warp_cols, .. } => {
+                let to_widen = if self.widens() { 32 + cols / warp_cols / 8 * (3 + factors) } else { 0 };
+                88 + to_gather(24) + to_widen + rows * cols / tiling.workers()
+            }
+            Engine::Wgmma { groups, .. } | Engine::Persistent { groups } => {
+                let held = if self.widens() {
+                    rows / 2 + 20 + 4 * factors
+                } else {
+                    rows.div_ceil(64 * groups) * cols / 2
+                };
+                (held + 28 + to_gather(8)).max(if tiling.is_persistent() { 168 } else { 80 })
+            }
+        }
     }
 
     /// How many blocks a multiprocessor's registers hold. Each quarter of them serves every fourth warp.
@@ -155,23 +145,10 @@ impl Matmul<'_> {
         if registers > 255 { 0 } else { warps.min(48) / (tiling.threads() / 32) }
     }
 
-    /// How many more steps a streaming block asks L2 for while its predecessor runs.
-    pub(super) fn steps_ahead(&self, tiling: &Tiling, warps: usize, target: &Target) -> usize {
-        // An expert's block may know its weights only when the predecessor has ended.
-        if self.experts.is_some_and(|experts| !experts.follows) {
-            return 0;
-        }
-        let blocks = self.blocks(tiling).min(target.cores * tiling.resident_blocks);
-        let step_bytes = blocks * warps * tiling.cols * STEP_BYTES;
-        ((AHEAD_NS * target.bandwidth) as usize / step_bytes)
-            .min(self.steps(tiling.engine).div_ceil(warps))
-            .saturating_sub(tiling.stages)
-    }
-
     /// How much of the depth one stage holds.
     pub(super) fn step(&self, engine: Engine) -> usize {
         match engine {
-            Engine::Stream { .. } | Engine::Queue { .. } => 8 * STEP_BYTES / self.weight.dtype().bits(),
+            Engine::Queue { .. } => 8 * STEP_BYTES / self.weight.dtype().bits(),
             Engine::Wgmma { .. } | Engine::Persistent { .. } if self.widens() => {
                 2 * STEP_BYTES / self.dtype.bytes()
             }
@@ -189,22 +166,8 @@ impl Matmul<'_> {
             / 8
     }
 
-    fn stream_tilings(&self) -> impl Iterator<Item = Tiling> {
-        let shapes = iproduct!([8, 16, 32, 64], [4, 8, 16], [1, 2, 3, 4]);
-        shapes
-            .filter(|&(cols, warps, stages)| {
-                stages <= self.steps(Engine::Stream { warps }).div_ceil(warps)
-                    && STREAM_LOADS.contains(&(stages * cols / 4))
-            })
-            .map(|(cols, warps, stages)| {
-                let (engine, rows) = (Engine::Stream { warps }, self.rows.next_power_of_two());
-                let tiling = Tiling { engine, rows, cols, stages, resident_blocks: 0, sharers: 1 };
-                Tiling { resident_blocks: self.blocks_by_registers(&tiling).min(16), ..tiling }
-            })
-    }
-
     fn queue_tilings(&self, target: &Target) -> impl Iterator<Item = Tiling> {
-        let shapes = iproduct!([16, 32, 48, 64], [2, 4, 8, 12, 16], [1, 2, 3, 4, 6, 8]);
+        let shapes = iproduct!([16, 32, 48, 64], [4, 8, 12, 16], [1, 2, 3, 4, 6, 8]);
         shapes.filter_map(move |(cols, warps, stages)| {
             let (engine, rows) = (Engine::Queue { warps }, self.rows.next_power_of_two());
             let steps = self.steps(engine).div_ceil(warps);
@@ -245,9 +208,12 @@ impl Matmul<'_> {
         let whole = self.rows.next_multiple_of(if self.rows < 64 { 8 } else { 64 });
         let heights =
             [whole, 64, 128, 192, 256].into_iter().filter(|&rows| rows <= whole.min(tallest)).unique();
-        let widths = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256].into_iter().filter(|&cols| {
-            self.run(cols, 1).is_multiple_of(8) && (cols.is_multiple_of(64) || !self.widens())
-        });
+        let widths = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256]
+            .into_iter()
+            .filter(|&cols: &usize| cols.is_power_of_two() || self.experts.is_none())
+            .filter(|&cols| {
+                self.run(cols, 1).is_multiple_of(8) && (cols.is_multiple_of(64) || !self.widens())
+            });
         let groups = |rows: usize, cols: usize| if self.widens() { cols / 64 } else { rows.div_ceil(64) };
         let splits = [1, 2, 3, 4, 6, 8]
             .into_iter()
@@ -311,7 +277,6 @@ impl Matmul<'_> {
 impl Display for Tiling {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self.engine {
-            Engine::Stream { warps } => write!(f, "stream warps={warps}")?,
             Engine::Mma { warp_rows, warp_cols } => write!(f, "mma warps={warp_rows}x{warp_cols}")?,
             Engine::Queue { warps } => write!(f, "queue warps={warps}")?,
             Engine::Wgmma { split, .. } => write!(f, "wgmma split={split}")?,

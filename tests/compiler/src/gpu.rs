@@ -160,11 +160,13 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
         (96, 3, 1, 700),
         (256, 4, 1, 0),
     ];
-    let in_fp8 = [(64, 3, 1, 0), (128, 8, 2, 0), (256, 2, 1, 500)];
+    let in_fp8 = [(64, 3, 1, 0), (80, 2, 2, 0), (128, 8, 2, 0), (256, 2, 1, 500)];
     let cases =
         plain.map(|case| (case, None)).into_iter().chain(in_fp8.map(|case| (case, Some(DType::E4M3))));
-    for ((head, heads, kv_heads, window), cached) in cases {
-        let trace = |dtype| lookup_attention(dtype, cached.unwrap_or(dtype), head, heads, kv_heads, window);
+    Vec::from_iter(cases).into_par_iter().for_each(|((head, heads, kv_heads, window), cached)| {
+        // In f32 the model is the exact reference, so its cache is not quantised.
+        let cached_in = |dtype| cached.filter(|_| dtype != DType::F32).unwrap_or(dtype);
+        let trace = |dtype| lookup_attention(dtype, cached_in(dtype), head, heads, kv_heads, window);
         let reference = cpu_reference(&script, trace, DType::BF16, planted);
         for target in targets() {
             let plan = plan(
@@ -179,5 +181,5 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
                 &format!("{heads} heads of {head} over {kv_heads} in {cached:?} on {target}"),
             );
         }
-    }
+    });
 }
