@@ -10,7 +10,7 @@ use crate::{Function, Op, Rows, Value};
 pub const MAX_TILE_SPAN: usize = 128;
 
 /// A GPU matmul has a prologue only if all its input, of this many rows and bytes at most, is staged at once.
-pub const MAX_PROLOGUE_ROWS: usize = 16;
+pub const MAX_PROLOGUE_ROWS: usize = 8;
 pub const MAX_PROLOGUE_BYTES: usize = 32 * 1024;
 /// Nor can its tiles be wider than this.
 pub const MAX_PROLOGUE_SPAN: usize = 64;

@@ -106,10 +106,11 @@ template <class T, int COLS> struct StagedTile {
 struct TilePosition {
   int row_tile, column_tile;
 
-  INLINE TilePosition(int index, int row_tiles, int column_tiles) {
-    constexpr int BAND = 16;
-    const int band_start = index / (BAND * column_tiles) * BAND, within = index % (BAND * column_tiles);
-    const int height = least(BAND, row_tiles - band_start);
+  // Each row tile may stand for several, one for each of the sharers.
+  INLINE TilePosition(int index, int row_tiles, int column_tiles, int sharers = 1) {
+    const int band = 16 / sharers, band_start = index / (band * column_tiles) * band,
+              within = index % (band * column_tiles);
+    const int height = least(band, row_tiles - band_start);
     row_tile = band_start + within % height;
     column_tile = within / height;
   }

@@ -1,4 +1,4 @@
-// Matmul for up to 16 rows, where reading the weights is all that costs.
+// Matmul for up to eight rows, where reading the weights is all that costs.
 //
 // A block owns a few whole weight rows, and each of its warps queues every WARPS-th step of their depth. The
 // first steps are on their way before the previous kernel ends.

@@ -57,20 +57,24 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH> struct Wei
                        STAGE_BYTES = 128 * (COLS + (COPIES_INPUTS ? ceil_div(ROWS * INPUT_PITCH, 128) : 0));
   using Table = FactorTable<Program, COLS, STEPS * STRIDE, 32 * WARPS>;
   static constexpr int WARP_BYTES = DEPTH * STAGE_BYTES, BYTES = WARPS * WARP_BYTES + Table::BYTES;
-  static constexpr int M = COLS / 16, N = ceil_div(ROWS, 8);
+  static constexpr int M = COLS / 16;
+  static_assert(ROWS <= 8);
 
   const Program& program;
   const int lane = lane_id(), g = lane / 4, t = lane % 4, first_k = warp_id() * STEP;
   char* const queue = dynamic_shared + warp_id() * WARP_BYTES;
   Table table{reinterpret_cast<u32*>(dynamic_shared + WARPS * WARP_BYTES)};
   const Weight* weight_rows[COLS / 4];
-  float sum[M][N][4] = {};
+  float sum[M][4] = {};
 
   INLINE explicit WeightQueue(const Program& program) : program(program) {}
 
   INLINE bool exists(int index, int col = 0) const {
     return index < STEPS && (K % STRIDE == 0 || first_k + index * STRIDE + col < K);
   }
+
+  // The weight row of one of this lane's sums.
+  INLINE int slot(int m, int i) const { return 16 * m + g + i / 2 * 8; }
 
   INLINE char* stage(u32 index) const { return queue + index % DEPTH * STAGE_BYTES; }
 
@@ -99,24 +103,23 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH> struct Wei
       return widen_pair<T>(Packed<Weight, 8>{word}, pair, factors_of());
   }
 
-  // `inputs(n, col)` gives this lane's columns of its nth token, from `col` of the step on.
+  // `inputs(col)` gives this lane's columns of its token, from `col` of the step on.
   template <class Inputs> INLINE void multiply_step(int index, Inputs inputs) {
     constexpr int SPAN = Table::SPAN;
-    const u32 one = twice<T>(1.0f), weights = shared_address(stage(index));
+    const u32 ones = twice<T>(1.0f), weights = shared_address(stage(index));
+    // Two chunks at a time.
     uint4 codes[M];
-    Packed<T, 2 * PAIRS> x[N][2];
-    float products[M][N][4] = {}, input_sums[N][4] = {};
+    Packed<T, 2 * PAIRS> x[2];
+    float products[M][4] = {}, input_sums[4] = {};
     unrolled_for (int k = 0; k < STEP / 16; ++k) {
       if (k % PAIRS == 0) {
         const int chunk = 2 * k / PAIRS;
         unrolled_for (int m = 0; m < M; ++m)
           codes[m] = load_matrices(weights + swizzled<128>(16 * m + lane % 16, chunk + lane / 16));
-        unrolled_for (int i = 0; i < 2 * N; ++i)
-          x[i / 2][i % 2] = inputs(i / 2, (chunk + i % 2) * CHUNK + 2 * PAIRS * t);
+        unrolled_for (int i = 0; i < 2; ++i) x[i] = inputs((chunk + i) * CHUNK + 2 * PAIRS * t);
       }
-      // Of the two chunks' pairs, these are the product's.
       const int low = 2 * k % (2 * PAIRS), high = low + 1;
-      const auto right = [&](int n, int pair) { return x[n][pair / PAIRS].words[pair % PAIRS]; };
+      const auto right = [&](int pair) { return x[pair / PAIRS].words[pair % PAIRS]; };
       unrolled_for (int m = 0; m < M; ++m) {
         const auto upper = [&](int pair) {
           return raised(pair < PAIRS ? codes[m].x : codes[m].z, pair % PAIRS);
@@ -124,21 +127,19 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH> struct Wei
         const auto lower = [&](int pair) {
           return raised(pair < PAIRS ? codes[m].y : codes[m].w, pair % PAIRS);
         };
-        const uint4 left = {upper(low), lower(low), upper(high), lower(high)};
-        unrolled_for (int n = 0; n < N; ++n)
-          mma<T>(Program::HAS_FACTORS ? products[m][n] : sum[m][n], left, right(n, low), right(n, high));
+        mma<T>(Program::HAS_FACTORS ? products[m] : sum[m],
+               {upper(low), lower(low), upper(high), lower(high)}, right(low), right(high));
       }
       if constexpr (Program::HAS_FACTORS) {
-        unrolled_for (int n = 0; n < N; ++n)
-          mma<T>(input_sums[n], {one, one, one, one}, right(n, low), right(n, high));
+        mma<T>(input_sums, {ones, ones, ones, ones}, right(low), right(high));
         if (16 * (k + 1) % SPAN != 0) continue;
         const int span = (first_k + index * STRIDE) / SPAN + 16 * k / SPAN;
-        unrolled_for (int at = 0; at < M * N * 4; ++at) {
-          const int m = at / (4 * N), n = at / 4 % N, i = at % 4;
-          sum[m][n][i] += table.apply(16 * m + g + i / 2 * 8, span, products[m][n][i], input_sums[n][i % 2]);
-          products[m][n][i] = 0.0f;
-        }
-        unrolled_for (int i = 0; i < 4 * N; ++i) input_sums[i / 4][i % 4] = 0.0f;
+        unrolled_for (int m = 0; m < M; ++m)
+          unrolled_for (int i = 0; i < 4; ++i) {
+            sum[m][i] += table.apply(slot(m, i), span, products[m][i], input_sums[i % 2]);
+            products[m][i] = 0.0f;
+          }
+        unrolled_for (float& each : input_sums) each = 0.0f;
       }
     }
   }
@@ -168,8 +169,8 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH> struct Wei
     rolled_for (int index = 0; exists(index); ++index) {
       await_copies<DEPTH - 1>();
       __syncwarp();
-      multiply_step(index, [&](int n, int col) {
-        const int token = 8 * n + g % ROWS;
+      multiply_step(index, [&](int col) {
+        const int token = g % ROWS;
         if constexpr (COPIES_INPUTS)
           return fetch<2 * PAIRS>(
               reinterpret_cast<const T*>(stage(index) + 128 * COLS + token * INPUT_PITCH) + col);
@@ -185,9 +186,8 @@ template <class Program, int ROWS_, int COLS_, int WARPS_, int DEPTH> struct Wei
   }
 
   INLINE void write(float (&to)[ROWS][COLS]) const {
-    unrolled_for (int at = 0; at < M * N * 4; ++at) {
-      const int m = at / (4 * N), n = at / 4 % N, i = at % 4, token = 8 * n + 2 * t + i % 2;
-      if (8 * n + i % 2 < ROWS && token < ROWS) to[token][16 * m + g + i / 2 * 8] = sum[m][n][i];
-    }
+    unrolled_for (int m = 0; m < M; ++m)
+      unrolled_for (int i = 0; i < 4; ++i)
+        if (2 * t + i % 2 < ROWS) to[2 * t + i % 2][slot(m, i)] = sum[m][i];
   }
 };

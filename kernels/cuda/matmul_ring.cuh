@@ -32,7 +32,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
   static INLINE int count(const RowTiles& tiles) { return ceil_div(tiles.count, SHARERS) * Program::TILES; }
 
   static INLINE TilePosition position(const RowTiles& tiles, int tile) {
-    TilePosition position(tile, ceil_div(tiles.count, SHARERS), Program::TILES);
+    TilePosition position(tile, ceil_div(tiles.count, SHARERS), Program::TILES, SHARERS);
     position.row_tile = position.row_tile * SHARERS + blockIdx.x % SHARERS;
     return position;
   }

@@ -119,7 +119,7 @@ impl Matmul<'_> {
         match tiling.engine {
             Engine::Queue { warps } => {
                 let held = (cols * self.factor_spans(warps)).div_ceil(32 * warps) * factors;
-                let sums = cols / 4 * rows.div_ceil(8) * if factors > 0 { 2 } else { 1 };
+                let sums = cols / 4 * if factors > 0 { 2 } else { 1 };
                 let addresses = cols / 2 + rows * widening / 2;
                 32 + to_gather(8) + 8 * widening.ilog2() as usize + addresses + sums + held
             }
