@@ -2,7 +2,8 @@
 """Time an OpenAI-compatible server on this machine's loopback with fixed workloads.
 
 Time every server with this one client, so that the figures compare directly.
-Prompts are fresh random token ids; every reply must stream exactly the tokens asked for.
+Prompts are fresh random token ids, or with --text as many tokens of English words;
+every reply must stream exactly the tokens asked for.
 Standard library only. Example: load.py --port 8000 decode-1 burst
 """
 
@@ -18,10 +19,13 @@ import time
 import urllib.request
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pydoc_data.topics import topics
+from typing import Any
 
 HOST = "127.0.0.1"
 TIMEOUT_S = 300
 TEXT = re.compile(rb'"text": ?"[^"]')  # an event without text is no token
+WORDS = re.findall(r"[A-Za-z]+[,.]?", " ".join(topics.values()))
 
 
 @dataclass(frozen=True)
@@ -84,9 +88,24 @@ def run_lanes(port: int, lanes: list[list[bytes]], output: int, start: float) ->
     return [timing for timings in asyncio.run(together()) for timing in timings]
 
 
-def run(port: int, model: str, work: Workload) -> dict[str, float]:
-    def tokens(count: int) -> list[int]:
-        return random.choices(range(10, 30000), k=count)
+def post(port: int, route: str, **fields: object) -> dict:
+    body, headers = json.dumps(fields).encode(), {"Content-Type": "application/json"}
+    with urllib.request.urlopen(
+        urllib.request.Request(f"http://{HOST}:{port}/{route}", body, headers)
+    ) as reply:
+        return json.load(reply)
+
+
+def english(port: int, model: str, count: int) -> str:
+    """Words drawn from Python's help topics, cut to `count` of the server's tokens."""
+    text = " ".join(random.choices(WORDS, k=count))
+    tokens = post(port, "tokenize", model=model, prompt=text, add_special_tokens=False)["tokens"]
+    return post(port, "detokenize", model=model, tokens=tokens[:count])["prompt"]
+
+
+def run(port: int, model: str, work: Workload, as_text: bool = False) -> dict[str, float]:
+    def tokens(count: int) -> Any:
+        return english(port, model, count) if as_text else random.choices(range(10, 30000), k=count)
 
     prefix = tokens(work.shared_prefix)
     bodies = [
@@ -135,6 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--text", action="store_true", help="send prompts as text")
     args = parser.parse_args()
 
     with urllib.request.urlopen(f"http://{HOST}:{args.port}/v1/models") as reply:
@@ -142,7 +162,7 @@ def main() -> None:
     for work in WARM_UP:
         run(args.port, model, work)
     for name in args.workloads or WORKLOADS:
-        print(json.dumps({"workload": name, **run(args.port, model, WORKLOADS[name])}), flush=True)
+        print(json.dumps({"workload": name, **run(args.port, model, WORKLOADS[name], args.text)}), flush=True)
 
 
 if __name__ == "__main__":

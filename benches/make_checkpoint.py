@@ -170,12 +170,22 @@ def write_tokenizer(folder: Path, size: int) -> None:
     )
 
 
+def copy_tokenizer(source: Path, folder: Path, size: int) -> None:
+    """A real byte-level BPE tokenizer, with made-up words for the ids that it lacks."""
+    tokenizer = json.loads(source.read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġw{index}": index for index in range(len(vocabulary), size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").unlink()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="fewer layers than the published model has")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json to use, for timing text prompts")
     args = parser.parse_args()
 
     config = dict(SHAPES[args.shape])
@@ -185,6 +195,8 @@ def main() -> None:
     write_weights(args.folder, model, fp8="quantization_config" in config)
     (args.folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(args.folder, config["vocab_size"])
+    if args.tokenizer:
+        copy_tokenizer(args.tokenizer, args.folder, config["vocab_size"])
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ const DECODE_HEADS: usize = 8;
 /// The columns of results that a decode block's warps can leave in static shared memory.
 const DECODE_RESULTS: usize = 8192;
 const SLAB_TOKENS: usize = 16;
-const UNSPLIT_TOKENS: usize = 192;
-/// How much of its context a lone decode block can have waiting in L2.
-const PREFETCHED_TOKENS: usize = 512;
+/// Contexts up to these lengths stay whole: as a rule, and when most of the card would be idle.
+const UNSPLIT_TOKENS: usize = 512;
+const UNSPLIT_WHEN_IDLE: usize = 192;
 
 /// The rows of a prefill block: tokens times the query heads that share a cached head.
 const PREFILL_ROWS: usize = 128;
@@ -96,7 +96,11 @@ impl<'a> Attention<'a> {
             decode_items: (self.target.cores * (self.resident_warps() / self.decode_warps())
                 / self.blocks_per_item())
             .max(1),
-            unsplit_tokens: UNSPLIT_TOKENS,
+            unsplit_tokens: if 4 * self.decode_blocks() <= self.target.cores {
+                UNSPLIT_WHEN_IDLE
+            } else {
+                UNSPLIT_TOKENS
+            },
             decode_granule: SLAB_TOKENS * self.decode_warps(),
             prefill_items: self.target.cores.div_ceil(self.kv_heads),
             prefill_tokens: PREFILL_ROWS / (self.query_heads / self.kv_heads),
@@ -120,6 +124,11 @@ impl<'a> Attention<'a> {
         self.kv_heads * (self.query_heads / self.kv_heads).div_ceil(DECODE_HEADS)
     }
 
+    /// In a full step, before any context is split.
+    fn decode_blocks(&self) -> usize {
+        self.bucket.outputs * self.blocks_per_item()
+    }
+
     fn is_wide(&self) -> bool {
         self.head > 128
     }
@@ -136,8 +145,8 @@ impl<'a> Attention<'a> {
 
     /// Wide blocks finish a context sooner, and narrow ones overlap each other's starts and ends.
     fn decode_warps(&self) -> usize {
-        let blocks = self.bucket.outputs * self.blocks_per_item();
-        let is_one_wave = |warps: &usize| blocks <= self.target.cores * (self.resident_warps() / warps);
+        let is_one_wave =
+            |warps: &usize| self.decode_blocks() <= self.target.cores * (self.resident_warps() / warps);
         let fits = |warps: &usize| {
             self.bucket.phase == Phase::Decode && warps * self.decode_outputs() <= DECODE_RESULTS
         };
@@ -156,9 +165,9 @@ impl<'a> Attention<'a> {
         // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
         let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
         // In FP8, a warp's registers hold too few bytes to cover main memory's delay.
-        let stays_ahead = usize::from(self.cached == DType::E4M3) > 0;
+        let stays_ahead = self.cached == DType::E4M3;
         let ahead =
-            if is_sparse { PREFETCHED_TOKENS / (warps * SLAB_TOKENS) - 1 } else { usize::from(stays_ahead) };
+            if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { usize::from(stays_ahead) };
         // A mixed step may have few decodes or none, so it has few blocks, which claim items.
         let claims = self.bucket.phase == Phase::Mixed;
         let items = self.work().most_decode_items(if claims { 0 } else { self.bucket.outputs });

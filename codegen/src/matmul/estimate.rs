@@ -9,18 +9,19 @@ use super::Matmul;
 use super::tiling::{Engine, STEP_BYTES, Tiling};
 
 /// Bytes a nanosecond that one multiprocessor takes in.
-const QUEUE_INTAKE: f64 = 81.0;
 const TILE_INTAKE: f64 = 95.0;
 const PEAK_INTAKE: f64 = 80.0;
 const CLUSTER_INTAKE: f64 = 45.0;
 
 /// What a multiprocessor has queued, at which main memory delivers half its bandwidth.
-const STARVED_BYTES: f64 = 3800.0;
-/// How much of an imbalance among queues the neighbouring kernels fail to fill.
-const IMBALANCE: f64 = 0.12;
+const STARVED_BYTES: f64 = 1900.0;
+/// How much of the time of warps that end early the others fail to use.
+const IDLE_WARPS_COST: f64 = 0.12;
+/// What it costs to leave no multiprocessor free for the next kernel's first blocks.
+const CROWDING_NS: f64 = 1500.0;
 /// A warp's time for one step of a weight row, or for each of its codes. More than so many warps gain nothing.
-const PLAIN_ROW_NS: f64 = 0.41;
-const CODE_NS: f64 = 0.0214;
+const PLAIN_ROW_NS: f64 = 4.9;
+const CODE_NS: f64 = 0.257;
 const BUSY_WARPS: usize = 8;
 const QUEUE_ROUND_NS: f64 = 164.0;
 
@@ -40,6 +41,10 @@ const PERSISTENT_NS: f64 = 1350.0;
 /// A thread's time for one element of an epilogue. Rotation nearly doubles it, and a product in f32 triples it.
 const ELEMENT_NS: f64 = 31.0;
 
+/// Tiles are slower than their parts add up to if they are narrow, or not a power of two wide.
+const NARROWNESS_NS: f64 = 40_000.0;
+const ODD_WIDTH_COST: f64 = 1.04;
+
 /// Limits overlap, but never perfectly.
 fn overlapped(limits: &[f64]) -> f64 {
     limits.iter().map(|ns| ns.powi(4)).sum::<f64>().powf(0.25)
@@ -49,7 +54,10 @@ impl Matmul<'_> {
     pub fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         match tiling.engine {
             Engine::Queue { warps } => self.queue_ns(tiling, warps, target),
-            _ => self.tiled_ns(tiling, target),
+            _ => {
+                let oddness = if tiling.cols.is_power_of_two() { 1.0 } else { ODD_WIDTH_COST };
+                self.tiled_ns(tiling, target) * oddness + NARROWNESS_NS / tiling.cols as f64
+            }
         }
     }
 
@@ -69,16 +77,12 @@ impl Matmul<'_> {
         let queued = live * (warps * stages).min(all_steps) * cols * STEP_BYTES;
         let starved = STARVED_BYTES * target.cores as f64 / (queued * blocks.min(target.cores)) as f64;
         let idle_warps = (steps * warps) as f64 / all_steps as f64 - 1.0;
-        // Blocks go wherever there is room first, so with room to spare they crowd some multiprocessors.
-        let uneven = if resident_blocks > per_core { 1.0 / per_core as f64 } else { 0.0 };
-        let crowd = per_core.max(resident_blocks.min((2 * blocks).div_ceil(target.cores)));
-        let intake_ns = (crowd * all_steps * self.stage_bytes(tiling)) as f64 / QUEUE_INTAKE;
         let row_ns = if self.widens() { self.step(engine) as f64 * CODE_NS } else { PLAIN_ROW_NS };
 
-        overlapped(&[weights_ns, intake_ns])
-            + weights_ns * (starved + IMBALANCE * (idle_warps + uneven))
+        weights_ns * (1.0 + starved + IDLE_WARPS_COST * idle_warps)
             + (per_core * all_steps * cols) as f64 * row_ns / (live * warps).min(BUSY_WARPS) as f64
             + (steps.div_ceil(stages) * waves) as f64 * QUEUE_ROUND_NS
+            + CROWDING_NS * blocks.min(target.cores) as f64 / target.cores as f64
     }
 
     fn tiled_ns(&self, tiling: &Tiling, target: &Target) -> f64 {

@@ -15,7 +15,7 @@ use crate::step::Chunk;
 const LEAST_SHARED_PART: usize = 8 * GRANULE;
 
 /// Collecting one more part takes as long as attending to this many more tokens.
-const COLLECTED_TOKENS: usize = 16;
+const COLLECTED_TOKENS: usize = 32;
 
 #[derive(Default)]
 pub struct Items {
