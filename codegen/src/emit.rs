@@ -78,6 +78,16 @@ pub fn parameter(param: Value) -> String {
     format!("in{}", param.index())
 }
 
+/// The address of a column of an activation, in the row function's row.
+fn element(matrix: &str, ty: Type, at: &Column) -> String {
+    let index = format!("u64(row) * {} + {at}", ty.cols);
+    if ty.dtype == DType::E2M1 {
+        format!("Fp4Address{{{matrix}, {index}}}")
+    } else {
+        format!("{matrix} + {index}")
+    }
+}
+
 /// Writes any f32 exactly.
 pub fn literal(value: f32) -> String {
     if value.is_finite() { format!("{value:?}f") } else { format!("__uint_as_float({:#x})", value.to_bits()) }
@@ -122,14 +132,15 @@ impl<'a> Emitter<'a> {
 
     fn store(&mut self, result: Value, width: usize) {
         let kernel = self.scope.kernel;
-        let (cols, group) = (kernel[result].ty.cols, width / kernel[result].ty.cols);
+        let group = width / kernel[result].ty.cols;
         let at = self.broadcast(result, width, &Column::Own);
         let value = self.value(result, &at);
         if !matches!(kernel[result].op, Op::Append { .. }) {
             let index = kernel.results.iter().position(|&other| other == result).unwrap_or_default();
             let once = if group > 1 { format!("if (col % {group} == 0) ") } else { String::new() };
             let lanes = self.lanes_at(&at);
-            self.steps.push(format!("{once}store<{lanes}>(out{index} + u64(row) * {cols} + {at}, {value});"));
+            let address = element(&format!("out{index}"), kernel[result].ty, &at);
+            self.steps.push(format!("{once}store<{lanes}>({address}, {value});"));
         }
     }
 
@@ -169,10 +180,10 @@ impl<'a> Emitter<'a> {
             }
             _ => {
                 let exact = self.compute(value, at);
-                self.define(if node.ty.dtype == DType::E4M3 {
-                    format!("round_to_fp8({exact})")
-                } else {
-                    exact
+                self.define(match node.ty.dtype {
+                    DType::E4M3 => format!("round_to_fp8({exact})"),
+                    DType::E2M1 => format!("round_to_fp4({exact})"),
+                    _ => exact,
                 })
             }
         };
@@ -277,7 +288,7 @@ impl<'a> Emitter<'a> {
                 };
                 self.cache_address(value, head, at)
             }
-            _ => format!("{} + u64(row) * {cols} + {at}", parameter(value)),
+            _ => element(&parameter(value), node.ty, at),
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use ingot_ir::launch::Launch;
-use ingot_ir::{Function, Numerics, Op, Rows, Value};
+use ingot_ir::{DType, Function, Numerics, Op, Rows, Value};
 use itertools::Itertools;
 
 use crate::emit::{MOST_LANES, Purpose, RowFunction, Scope, indented, parameter, row_function};
@@ -115,6 +115,10 @@ impl<'a> Program<'a> {
 
     /// Adds a row function, and a constant for its vector width.
     pub fn row_function(&mut self, name: &str, purpose: Purpose, width: usize, most_lanes: usize) {
+        // Half a byte is slow to store.
+        let stores_fp4 =
+            self.kernel.results.iter().any(|&result| self.kernel[result].ty.dtype == DType::E2M1);
+        let most_lanes = if stores_fp4 { most_lanes.max(2) } else { most_lanes };
         let RowFunction { lanes, body, .. } = row_function(self.scope(), purpose, width, most_lanes);
         self.method(&format!("auto {name}(const Step& step, int row, u32 col)"), body);
         self.constant(&format!("{}_LANES", name.to_uppercase()), lanes);

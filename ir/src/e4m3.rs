@@ -1,6 +1,7 @@
 //! The 8-bit float of FP8 checkpoints: a sign, four bits of exponent and three of mantissa, with no infinity.
 
 pub const MAX: f32 = 448.0;
+pub const LEAST: f32 = LEAST_NORMAL / 8.0;
 
 /// Stands in for a scale that would be zero.
 pub const LEAST_SCALE: f32 = 1e-12;
@@ -26,8 +27,7 @@ pub fn encode(value: f32) -> u8 {
 pub fn decode(code: u8) -> f32 {
     let bits = u32::from(code & 0x7f);
     // Arithmetic on subnormal floats is slow on some processors, so these go by way of an integer.
-    let size =
-        if bits < 8 { bits as f32 * (LEAST_NORMAL / 8.0) } else { f32::from_bits((bits << 20) + REBIAS) };
+    let size = if bits < 8 { bits as f32 * LEAST } else { f32::from_bits((bits << 20) + REBIAS) };
     if bits == u32::from(NAN) {
         f32::NAN
     } else {

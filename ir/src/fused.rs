@@ -1,4 +1,4 @@
-//! What may share a kernel with a matmul. The fuser applies these rules, and code generation relies on them.
+//! What may share a kernel with an anchor. The fuser applies these rules, and code generation relies on them.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +8,10 @@ use crate::{Function, Op, Rows, Value};
 
 /// The most columns of a matmul's product that an epilogue may need side by side.
 pub const MAX_TILE_SPAN: usize = 128;
+
+/// The one size of group that attention's epilogue can reduce. It has only its own columns, so neighbouring lanes
+/// must hold a whole group between them, at any vector width.
+pub const ATTENTION_GROUP: usize = 16;
 
 /// A GPU matmul has a prologue only if all its input, of this many rows and bytes at most, is staged at once.
 pub const MAX_PROLOGUE_ROWS: usize = 8;

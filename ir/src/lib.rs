@@ -5,6 +5,7 @@
 //! rounds once, to its own result type.
 
 pub mod bucket;
+pub mod e2m1;
 pub mod e4m3;
 pub mod fused;
 pub mod graph;

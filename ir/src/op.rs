@@ -98,6 +98,10 @@ impl Op {
         matches!(self, Self::Unary(_) | Self::Binary(_))
     }
 
+    pub fn reads_any_type(&self) -> bool {
+        self.is_elementwise() || matches!(self, Self::Reduce { .. })
+    }
+
     /// Whether a hand-written main loop or a library computes the op. A kernel has at most one of these.
     pub fn is_anchor(&self) -> bool {
         self.is_matmul()
@@ -175,7 +179,7 @@ pub enum Binary {
     Mul,
     Div,
     Max,
-    /// `quantise x, scale` divides, and rounds to FP8. Multiplying by the scale dequantises.
+    /// `quantise x, scale` divides, and rounds to FP8 or FP4. Multiplying by the scale dequantises.
     Quantise,
 }
 

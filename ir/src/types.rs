@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::e4m3;
+use crate::{e2m1, e4m3};
 
 /// An element type.
 #[derive(
@@ -21,6 +21,8 @@ pub enum DType {
     E4M3,
     /// The codes of a 4-bit weight, from 0 to 15. Each eight lie in one word, as [`DType::NIBBLES`] says.
     U4,
+    /// FP4, which only activations have.
+    E2M1,
 }
 
 impl DType {
@@ -33,7 +35,7 @@ impl DType {
             Self::F32 | Self::I32 => 32,
             Self::BF16 | Self::F16 => 16,
             Self::E4M3 => 8,
-            Self::U4 => 4,
+            Self::U4 | Self::E2M1 => 4,
         }
     }
 
@@ -55,6 +57,7 @@ impl DType {
             Self::BF16 => half::bf16::from_f32(value).to_f32(),
             Self::F16 => half::f16::from_f32(value).to_f32(),
             Self::E4M3 => e4m3::decode(e4m3::encode(value)),
+            Self::E2M1 => e2m1::decode(e2m1::encode(value)),
             Self::U4 => value.round_ties_even().clamp(0.0, 15.0),
         }
     }

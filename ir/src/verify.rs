@@ -13,8 +13,16 @@ impl Op {
     /// The type of this op's result when it is rounded to `dtype`. Leaves and calls state their own.
     pub fn infer(&self, operands: &[Type], dtype: DType) -> Result<Type> {
         ensure!(dtype != DType::I32, "only inputs are integers");
-        ensure!(dtype != DType::U4 || *self == Op::Concat, "only weights have four bits");
-        ensure!(*self != Op::Binary(Binary::Quantise) || dtype == DType::E4M3, "`quantise` makes only e4m3");
+        ensure!(dtype != DType::U4 || *self == Op::Concat, "only weights are u4");
+        if *self == Op::Binary(Binary::Quantise) {
+            ensure!([DType::E4M3, DType::E2M1].contains(&dtype), "`quantise` makes only e4m3 and e2m1");
+        } else {
+            ensure!(dtype != DType::E2M1, "only `quantise` makes e2m1");
+        }
+        ensure!(
+            self.reads_any_type() || operands.iter().all(|x| x.dtype != DType::E2M1),
+            "`{self}` cannot read e2m1"
+        );
         let ty = |rows, cols| Type::new(dtype, rows, cols);
         let is_row = |x: &Type| x.is_activation() || (x.rows == Rows::Fixed(1) && x.dtype != DType::U4);
         let multiplies = |x: &Type, other: &Type| [x.dtype, DType::E4M3].contains(&other.dtype);
@@ -195,7 +203,11 @@ impl Function {
         );
         ensure!(
             node.ty.dtype != DType::U4 || (node.ty.fixed_rows().is_some() && node.ty.cols.is_multiple_of(8)),
-            "four bits are only for weights, with a multiple of 8 columns"
+            "u4 is only for weights, with a multiple of 8 columns"
+        );
+        ensure!(
+            node.ty.dtype != DType::E2M1 || (node.ty.is_activation() && node.ty.cols.is_multiple_of(8)),
+            "e2m1 is only for activations, with a multiple of 8 columns"
         );
         let operands = node.operands.iter().map(|&operand| self[operand].ty).collect_vec();
         let result_of = |callee: usize, index: usize| {

@@ -13,7 +13,7 @@ template <class Op> INLINE float across_quad(float value) {
   return value;
 }
 
-// The inputs of attention's generated epilogue, which is pointwise.
+// The inputs of attention's generated epilogue. It reads other columns only from neighbouring lanes.
 template <int LANES> struct Attended {
   Vec<LANES> value;
 };

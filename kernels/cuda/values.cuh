@@ -19,6 +19,9 @@ struct e4m3 {
 struct u4 {
   u8 two_codes;
 };
+struct e2m1 {
+  u8 two_codes;
+};
 
 #define INLINE __forceinline__
 #define unrolled_for _Pragma("unroll") for
@@ -177,6 +180,61 @@ template <int N> INLINE Fp8Vec<N> round_to_fp8(Vec<N> value) {
 
 template <int N> INLINE void store(e4m3* to, Fp8Vec<N> value) {
   *reinterpret_cast<Packed<e4m3, N>*>(to) = value.codes;
+}
+
+// Up to eight FP4 codes, the first in the lowest four bits.
+template <int N> struct PackedFp4 {
+  u32 codes;
+};
+
+template <int N> INLINE Vec<N> widen(PackedFp4<N> packed) {
+  return tabulate<N>(
+      [&](int i) { return __uint_as_float(i32(packed.codes << (28 - 4 * i)) >> 6 & 0x81c00000) * 0x1p126f; });
+}
+
+template <int N> struct Fp4Vec : Vec<N> {
+  u32 codes;
+};
+
+// As ir/src/e2m1.rs does it. Adding 2^23 rounds each line's value into the low bits of the sum.
+template <int N> INLINE Fp4Vec<N> round_to_fp4(Vec<N> value) {
+  constexpr float ZERO = 0x1p23f;
+  u32 codes = 0;
+  unrolled_for (int i = N - 1; i >= 0; --i) {
+    const float size = fabsf(value[i]);
+    const auto line = [&](float slope, float start) {
+      return __float_as_uint(fmaf(size, slope, ZERO + start));
+    };
+    const u32 code = min(min(min(line(2.0f, 0), line(1.0f, 2)), line(0.5f, 4)) - __float_as_uint(ZERO), 7u);
+    codes = __funnelshift_l(__float_as_uint(value[i]), codes, 1) * 8 + code;
+  }
+  return {widen(PackedFp4<N>{codes}), codes};
+}
+
+// No pointer reaches half a byte.
+struct Fp4Address {
+  e2m1* matrix;
+  u64 index;
+
+  // The bytes of N codes, or the byte of one.
+  template <int N> INLINE auto& word() const {
+    return reinterpret_cast<Packed<e4m3, most(N / 2, 1)>*>(matrix + index / 2)->words[0];
+  }
+};
+
+template <int N> INLINE PackedFp4<N> fetch(Fp4Address from) {
+  return {u32(from.word<N>()) >> (N == 1 ? from.index % 2 * 4 : 0)};
+}
+
+template <int N> INLINE void store(Fp4Address to, Fp4Vec<N> value) {
+  if constexpr (N > 1) {
+    to.word<N>() = value.codes;
+  } else {
+    // Other threads have the rest of the word.
+    u32* word = reinterpret_cast<u32*>(to.matrix) + to.index / 8;
+    atomicAnd(word, ~(0xfu << to.index % 8 * 4));
+    atomicOr(word, value.codes << to.index % 8 * 4);
+  }
 }
 
 // The IR's elementwise ops, under the IR's names.

@@ -90,8 +90,7 @@ fn drop_widening(function: &Function, node: &Node) -> Option<Node> {
         if cast.op == CAST && cast.ty.dtype == DType::F32 { cast.operands[0] } else { operand }
     };
     let operands: Vec<Value> = node.operands.iter().map(unwidened).collect();
-    let reads_any_type = node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. });
-    (reads_any_type && operands != node.operands).then(|| Node { operands, ..node.clone() })
+    (node.op.reads_any_type() && operands != node.operands).then(|| Node { operands, ..node.clone() })
 }
 
 fn fold_constants(function: &Function, node: &Node) -> Option<Node> {

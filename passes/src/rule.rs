@@ -39,6 +39,7 @@ pub enum Rule {
     JoinEpilogue,
     ReduceInEpilogue,
     JoinAttentionEpilogue,
+    ReduceInAttentionEpilogue,
     /// Takes an op back out of an epilogue, because storing its result costs more than recomputing it.
     LeaveEpilogue,
     JoinPrologue,

@@ -1,7 +1,7 @@
 //! What models build from the IR's ops. No pass knows these by name.
 
 use super::Tensor;
-use crate::{Binary, DType, Op, Reduce, Unary, e4m3};
+use crate::{Binary, DType, Op, Reduce, Unary, e2m1, e4m3};
 
 /// Norms and activations.
 impl Tensor<'_> {
@@ -58,13 +58,29 @@ impl Tensor<'_> {
 impl Tensor<'_> {
     /// Quantises to FP8 at this scale, and dequantises again. The passes decide where each half happens.
     pub fn through_fp8(self, scale: Self) -> Self {
-        let codes = self.tracer.apply(Op::Binary(Binary::Quantise), [self, scale], DType::E4M3);
-        self.tracer.apply(Op::Binary(Binary::Mul), [codes, scale], self.ty.dtype)
+        self.quantise(scale, DType::E4M3).scaled_to(self.ty.dtype, scale)
+    }
+
+    /// The same through NVFP4: each 16 columns fill the range of FP4 at an FP8 scale of their own, which is in
+    /// units of the f32 `scale`.
+    pub fn through_nvfp4(self, scale: Self) -> Self {
+        let unit = self * (self.tracer.constant(1.0) / scale);
+        let peaks = unit.unary(Unary::Abs).reduce(Reduce::Peak, e2m1::GROUP);
+        let scales = (peaks * e2m1::MAX.recip()).with_constant(Binary::Max, e4m3::LEAST).cast(DType::E4M3);
+        unit.quantise(scales, DType::E2M1).scaled_to(self.ty.dtype, scales * scale)
     }
 
     /// The scale at which each row fills the range of FP8. A row of zeros gets a small one.
     pub fn fp8_scale(self) -> Self {
         let peak = self.unary(Unary::Abs).reduce(Reduce::Peak, self.ty.cols);
         (peak * e4m3::MAX.recip()).with_constant(Binary::Max, e4m3::LEAST_SCALE)
+    }
+
+    fn quantise(self, scale: Self, dtype: DType) -> Self {
+        self.tracer.apply(Op::Binary(Binary::Quantise), [self, scale], dtype)
+    }
+
+    fn scaled_to(self, dtype: DType, scale: Self) -> Self {
+        self.tracer.apply(Op::Binary(Binary::Mul), [self, scale], dtype)
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ingot_ir::{DType, e4m3};
+use ingot_ir::{DType, e2m1, e4m3};
 
 use crate::vectorised;
 
@@ -15,7 +15,8 @@ pub fn widen(dtype: DType, stored: &[u8], out: &mut [f32]) {
         DType::E4M3 => vectorised!(for (out, &code) in out.iter_mut().zip(stored) {
             *out = e4m3::decode(code);
         }),
-        DType::U4 => unreachable!("only weights have four bits"),
+        DType::E2M1 => e2m1::unpack(stored, 0, out),
+        DType::U4 => unreachable!("only weights are u4"),
         DType::BF16 => vectorised!({
             for (out, &bits) in out.iter_mut().zip(cast_slice::<_, u16>(stored)) {
                 *out = f32::from_bits(u32::from(bits) << 16);
@@ -32,7 +33,8 @@ pub fn narrow(dtype: DType, values: &[f32], stored: &mut [u8]) {
         DType::E4M3 => vectorised!(for (code, &value) in stored.iter_mut().zip(values) {
             *code = e4m3::encode(value);
         }),
-        DType::U4 => unreachable!("only weights have four bits"),
+        DType::E2M1 => e2m1::pack(values, stored),
+        DType::U4 => unreachable!("only weights are u4"),
         DType::BF16 => vectorised!({
             for (bits, &value) in cast_slice_mut::<_, u16>(stored).iter_mut().zip(values) {
                 *bits = (nearest_bf16(value).to_bits() >> 16) as u16;
@@ -45,7 +47,7 @@ pub fn narrow(dtype: DType, values: &[f32], stored: &mut [u8]) {
 pub fn round(dtype: DType, values: &mut [f32]) {
     match dtype {
         DType::F32 | DType::I32 => {}
-        DType::E4M3 | DType::U4 => vectorised!(for value in values {
+        DType::E4M3 | DType::E2M1 | DType::U4 => vectorised!(for value in values {
             *value = dtype.round(*value);
         }),
         DType::BF16 => vectorised!({

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ingot_ir::fused::Footprint;
-use ingot_ir::{Function, Op, Value};
+use ingot_ir::fused::{ATTENTION_GROUP, Footprint};
+use ingot_ir::{Function, Node, Op, Value};
 use itertools::Itertools;
 
 use crate::{Fired, Rule};
@@ -68,9 +68,7 @@ impl Epilogues {
             anchored.footprints.insert(value, Footprint::of(function, value, &anchored.footprints)?);
             if matches!(node.op, Op::Reduce { .. }) { Rule::ReduceInEpilogue } else { Rule::JoinEpilogue }
         } else {
-            let is_pointwise = node.op.is_elementwise() && node.ty.cols == anchor.ty.cols;
-            (is_pointwise && matches!(anchor.op, Op::Attention { .. }))
-                .then_some(Rule::JoinAttentionEpilogue)?
+            rule_after_attention(anchor, node)?
         };
         anchored.nodes.insert(value);
         Some(rule)
@@ -96,5 +94,19 @@ impl Epilogues {
                 self.fired.insert(Rule::LeaveEpilogue);
             }
         }
+    }
+}
+
+/// Attention's epilogue has a value for each column, or for each small group inside a head.
+fn rule_after_attention(anchor: &Node, node: &Node) -> Option<Rule> {
+    let Op::Attention { head, .. } = anchor.op else { return None };
+    let is_per_group =
+        head.is_multiple_of(ATTENTION_GROUP) && node.ty.cols * ATTENTION_GROUP == anchor.ty.cols;
+    match node.op {
+        Op::Reduce { group: ATTENTION_GROUP, .. } if is_per_group => Some(Rule::ReduceInAttentionEpilogue),
+        Op::Unary(_) | Op::Binary(_) if is_per_group || node.ty.cols == anchor.ty.cols => {
+            Some(Rule::JoinAttentionEpilogue)
+        }
+        _ => None,
     }
 }

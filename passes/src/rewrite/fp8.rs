@@ -49,6 +49,7 @@ impl Quantised {
         // An unscaled product would overflow f16.
         let is_safe = linear.ty.dtype != DType::F16 || function[linear.operands[1]].ty.dtype != DType::E4M3;
         let undoes = divisor == scale && function[exact].ty == function[input].ty;
-        (is_safe && undoes && function[scale].ty.cols == 1).then_some(Self { exact, codes, scale })
+        let is_fp8_by_row = function[codes].ty.dtype == DType::E4M3 && function[scale].ty.cols == 1;
+        (is_safe && undoes && is_fp8_by_row).then_some(Self { exact, codes, scale })
     }
 }

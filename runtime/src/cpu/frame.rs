@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ingot_cpu_kernels::attention::Cache;
 use ingot_cpu_kernels::convert;
 use ingot_ir::plan::{Call, Place};
-use ingot_ir::{Function, Op, Type, Value};
+use ingot_ir::{DType, Function, Op, Type, Value, e2m1};
 
 use super::batch::Batch;
 use super::memory::{Memory, Weight};
@@ -58,6 +58,9 @@ impl<'a> Frame<'a> {
         match self.call.arguments[argument.index] {
             // A gather beyond its table fails only the request that asked for it.
             _ if row >= self.batch.rows(ty.rows) => out.fill(f32::NAN),
+            Place::Arena(offset) if ty.dtype == DType::E2M1 => {
+                e2m1::unpack(self.memory.arena.get(bytes(offset, ty, row, 0..ty.cols)), first, out)
+            }
             Place::Arena(offset) => {
                 convert::widen(ty.dtype, self.memory.arena.get(bytes(offset, ty, row, cols)), out)
             }
@@ -67,7 +70,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Writes a row of a result from column `first` on.
+    /// Writes whole bytes of a row of a result, from column `first` on.
     ///
     /// # Safety
     ///
@@ -97,6 +100,6 @@ impl<'a> Frame<'a> {
 }
 
 fn bytes(offset: usize, ty: Type, row: usize, cols: Range<usize>) -> Range<usize> {
-    let at = |col: usize| offset + row * ty.row_bytes() + col * ty.dtype.bytes();
+    let at = |col: usize| offset + row * ty.row_bytes() + col * ty.dtype.bits() / 8;
     at(cols.start)..at(cols.end)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ingot::codegen::HEAD_SIZES;
-use ingot::ir::{Bucket, DType};
+use ingot::ir::{Bucket, DType, Tensor, Tracer, e4m3};
 use ingot::runtime::cuda::Gpu;
 use itertools::iproduct;
 use serde::Deserialize;
@@ -51,9 +51,42 @@ pub struct Args {
     /// Sweep batches of prompts with random lengths, after cached prefixes of random lengths
     #[arg(long, conflicts_with_all = ["sizes", "heads", "shapes"])]
     ragged: bool,
+    /// Sweep only these limits on a sequence's new tokens, and on its cached ones
+    #[arg(long, value_name = "N,…", requires = "ragged", value_delimiter = ',', value_parser = parse_sizes::<1>)]
+    longest: Vec<[usize; 1]>,
+    /// Sweep only these numbers of sequences
+    #[arg(long, value_name = "N,…", requires = "ragged", value_delimiter = ',', value_parser = parse_sizes::<1>)]
+    batches: Vec<[usize; 1]>,
+    /// Leave out of the sweep any batch with more new tokens than this
+    #[arg(long, value_name = "N", requires = "ragged", default_value_t = MOST_RAGGED_TOKENS)]
+    max_tokens: usize,
     /// Keep the cache in FP8
     #[arg(long, conflicts_with = "shapes")]
     fp8_cache: bool,
+    /// Store the result in this type. A loop kernel reads it back, so all three have the same neighbours
+    #[arg(long, value_name = "TYPE", conflicts_with = "shapes")]
+    output: Option<Output>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    Bf16,
+    Fp8,
+    Nvfp4,
+}
+
+impl Output {
+    /// Takes attention's result through this type. Scaling each row by its peak then needs a loop kernel, to
+    /// which the passes leave the dequantising too.
+    fn read_back<'t>(self, model: &'t Tracer, attended: Tensor<'t>) -> Tensor<'t> {
+        let scale = || model.weight_in(DType::F32, "output_scale", 1, 1);
+        let x = match self {
+            Self::Bf16 => attended,
+            Self::Fp8 => attended.through_fp8(scale()),
+            Self::Nvfp4 => attended.through_nvfp4(scale()),
+        };
+        (x / (x.fp8_scale() * e4m3::MAX)).cast(attended.ty().dtype)
+    }
 }
 
 struct Shape {
@@ -106,7 +139,7 @@ impl Shape {
         self.sequences.iter().map(Range::len).sum()
     }
 
-    fn chain(&self, gpu: &Gpu) -> Result<Chain> {
+    fn chain(&self, gpu: &Gpu, output: Option<Output>) -> Result<Chain> {
         let Self { heads: [heads, kv_heads, head], window, dtype, .. } = *self;
         let (batch, tokens) = (self.sequences.len(), self.tokens());
         let bucket = if tokens == batch { Bucket::decode(batch) } else { Bucket::mixed(tokens, batch) };
@@ -114,10 +147,11 @@ impl Shape {
         let cached = if self.fp8_cache { DType::E4M3 } else { dtype };
         let keys: usize = self.sequences.iter().map(|positions| positions.end).sum();
         let bytes = (2 * keys * cached.bytes()).saturating_mul(kv_width);
-        Chain::new(gpu, dtype, bucket, self.sequences.clone(), [width, bytes], |_, _, q| {
+        Chain::new(gpu, dtype, bucket, self.sequences.clone(), [width, bytes], |model, _, q| {
             let [k, v] =
                 [0, width.saturating_sub(kv_width)].map(|start| q.slice(start, kv_width).cast(cached));
-            q.attend_within(window, k, v, head, (head as f32).powf(-0.5))
+            let attended = q.attend_within(window, k, v, head, (head as f32).powf(-0.5));
+            output.map_or(attended, |output| output.read_back(model, attended))
         })
     }
 }
@@ -128,9 +162,10 @@ pub fn run(args: &Args, table: Table) -> Result<()> {
     }
     let gpu = Gpu::open()?;
     if args.ragged {
-        return sweep_ragged(&gpu, args.fp8_cache, table);
+        return sweep_ragged(&gpu, args, table);
     }
-    let chain = |&sizes: &[usize; 3]| Shape::uniform(sizes, args.heads, args.fp8_cache)?.chain(&gpu);
+    let chain =
+        |&sizes: &[usize; 3]| Shape::uniform(sizes, args.heads, args.fp8_cache)?.chain(&gpu, args.output);
     let chains: Vec<Chain> = args.sizes.iter().map(chain).collect::<Result<_>>()?;
     table.row(&[&"batch", &"queries", &"keys", &"us", &"percent", &"with_write"])?;
     for ([batch, queries, keys], timing) in args.sizes.iter().zip(Chain::time_all(&gpu, &chains)?) {
@@ -147,11 +182,15 @@ pub fn run(args: &Args, table: Table) -> Result<()> {
     Ok(())
 }
 
-fn sweep_ragged(gpu: &Gpu, fp8_cache: bool, table: Table) -> Result<()> {
-    let shapes = iproduct!(RAGGED_LENGTHS, RAGGED_BATCHES)
-        .map(|(longest, batch)| (longest, Shape::ragged(batch, longest, fp8_cache)));
-    let shapes: Vec<_> = shapes.filter(|(_, shape)| shape.tokens() <= MOST_RAGGED_TOKENS).collect();
-    let chains: Vec<Chain> = shapes.iter().map(|(_, shape)| shape.chain(gpu)).collect::<Result<_>>()?;
+fn sweep_ragged(gpu: &Gpu, args: &Args, table: Table) -> Result<()> {
+    let or =
+        |given: &[[usize; 1]], all: &[usize]| if given.is_empty() { all.to_vec() } else { given.concat() };
+    let shapes = iproduct!(or(&args.longest, &RAGGED_LENGTHS), or(&args.batches, &RAGGED_BATCHES))
+        .map(|(longest, batch)| (longest, Shape::ragged(batch, longest, args.fp8_cache)));
+    let shapes: Vec<_> = shapes.filter(|(_, shape)| shape.tokens() <= args.max_tokens).collect();
+    ensure!(!shapes.is_empty(), "every batch of the sweep has more than {} tokens", args.max_tokens);
+    let chains: Vec<Chain> =
+        shapes.iter().map(|(_, shape)| shape.chain(gpu, args.output)).collect::<Result<_>>()?;
     table.row(&[&"batch", &"longest", &"tokens", &"ms", &"tflops"])?;
     for ((longest, shape), timing) in shapes.iter().zip(Chain::time_all(gpu, &chains)?) {
         let batch = shape.sequences.len();
@@ -198,7 +237,8 @@ fn replay(path: &Path) -> Result<()> {
     tracing::info!("{} rows to run; {skipped} have a type or a head size that Ingot lacks", runnable.len());
 
     let gpu = Gpu::open()?;
-    let chains: Vec<Chain> = runnable.iter().map(|(shape, _)| shape.chain(&gpu)).collect::<Result<_>>()?;
+    let chains: Vec<Chain> =
+        runnable.iter().map(|(shape, _)| shape.chain(&gpu, None)).collect::<Result<_>>()?;
     let (mut writer, device) = (csv::Writer::from_writer(io::stdout()), gpu.name()?);
     writer.write_record(&columns)?;
     for ((_, record), timing) in runnable.iter().zip(Chain::time_all(&gpu, &chains)?) {

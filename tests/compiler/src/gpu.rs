@@ -49,8 +49,18 @@ fn cpu_reference(
 #[test]
 #[ignore = "needs a GPU"]
 fn random_models_in_random_tilings_agree_with_the_interpreter() {
+    check_random_models((0..12).chain(random::QUANTISED..random::QUANTISED + 12).collect());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn so_do_random_models_with_nvfp4() {
+    check_random_models((random::NVFP4..random::NVFP4 + 4).collect());
+}
+
+fn check_random_models(seeds: Vec<u64>) {
     let script = Script::short();
-    (0..12).into_par_iter().chain(random::QUANTISED..random::QUANTISED + 12).for_each(|seed| {
+    seeds.into_par_iter().for_each(|seed| {
         let dtype = if seed % 4 == 3 { DType::F16 } else { DType::BF16 };
         let target = varied_target(targets()[usize::from(seed % 5 == 4)], seed);
         let plan = plan(&random::model(seed, dtype), target, Script::short_buckets());

@@ -6,6 +6,7 @@ mod gpu;
 mod invariance;
 mod kernels;
 mod models;
+mod nvfp4;
 mod parallel;
 mod plans;
 mod random;

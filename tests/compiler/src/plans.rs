@@ -34,7 +34,9 @@ pub fn varied_target(target: Target, seed: u64) -> Target {
 #[test]
 fn random_models_agree_with_the_interpreter_and_fire_every_rule() {
     let (script, mut fired) = (Script::short(), Fired::new());
-    for seed in (0..48).chain(random::QUANTISED..random::QUANTISED + 24) {
+    for seed in
+        (0..48).chain(random::QUANTISED..random::QUANTISED + 24).chain(random::NVFP4..random::NVFP4 + 12)
+    {
         let dtype = [DType::F32, DType::BF16, DType::F32, DType::F16][seed as usize % 4];
         let target = varied_target(if seed % 5 == 0 { Target::CPU } else { hopper() }, seed);
         let module = random::model(seed, dtype);

@@ -4,12 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::num::NonZero;
 
 use fastrand::Rng;
-use ingot_ir::{Binary, DType, Module, Reduce, Tensor, Tracer, Unary};
+use ingot_ir::{Binary, DType, Module, Reduce, Tensor, Tracer, Unary, e2m1};
 
 use crate::models::{VOCABULARY, rotation};
 
 /// From this seed on, some weights, activations and caches are quantised, and there are mixtures of experts.
 pub const QUANTISED: u64 = 100;
+/// From this seed on, each layer also has an attention, and some activations go through NVFP4.
+pub const NVFP4: u64 = 200;
 
 /// The same seed gives the same model in every type.
 pub fn model(seed: u64, dtype: DType) -> Module {
@@ -20,6 +22,7 @@ pub fn model(seed: u64, dtype: DType) -> Module {
         model: &tracer,
         dtype,
         is_quantised: seed >= QUANTISED,
+        has_nvfp4: seed >= NVFP4,
         rng: RefCell::new(rng),
         weights: Cell::new(0),
     };
@@ -40,6 +43,7 @@ struct Dice<'t> {
     model: &'t Tracer,
     dtype: DType,
     is_quantised: bool,
+    has_nvfp4: bool,
     rng: RefCell<Rng>,
     weights: Cell<usize>,
 }
@@ -123,6 +127,9 @@ impl<'t> Dice<'t> {
 
     fn chain(&self, x: Tensor<'t>) -> Tensor<'t> {
         let x = if self.pick([true, true, false]) { self.norm(x, x.ty().cols) } else { x };
+        if self.has_nvfp4 {
+            return self.through_nvfp4(self.attention(self.through_nvfp4(self.row_ops(x))));
+        }
         (0..self.pick([1, 2, 3])).fold(x, |x, _| match self.pick([0, 1, 2, 3, 4]) {
             0 => self.row_ops(self.project(x, self.width())),
             1 => {
@@ -157,6 +164,21 @@ impl<'t> Dice<'t> {
         let window = NonZero::new(self.pick([0, 0, 3, 40]));
         let attended = q.attend_within(window, k, v, head, (head as f32).powf(-0.5));
         if self.pick([true, false]) { self.pointwise(attended) } else { attended }
+    }
+
+    /// What follows a slice or a norm of whole rows is often another kernel, so the codes are stored.
+    fn through_nvfp4(&self, x: Tensor<'t>) -> Tensor<'t> {
+        let (cols, scale) = (x.ty().cols, self.weight_in(DType::F32, "w", 1, 1) * 0.1);
+        if !cols.is_multiple_of(e2m1::GROUP) {
+            return x;
+        }
+        let x = x.cast(self.dtype);
+        let x = if self.dtype == DType::F32 { x } else { x.through_nvfp4(scale) };
+        match self.pick([0, 1, 2, 3]) {
+            0 => x,
+            1 => x.slice(self.pick([3, 8]), cols - 8),
+            _ => x - x.reduce(Reduce::Peak, cols) * 0.1,
+        }
     }
 
     fn row_ops(&self, x: Tensor<'t>) -> Tensor<'t> {

@@ -132,7 +132,7 @@ impl Cache {
             DType::F16 => product.run::<F16>(self.instructions),
             DType::E4M3 => product.run::<Fp8>(self.instructions),
             DType::F32 | DType::I32 => product.run::<F32>(self.instructions),
-            DType::U4 => unreachable!("only weights have four bits"),
+            DType::U4 | DType::E2M1 => unreachable!("no cache has four bits"),
         }
     }
 

@@ -122,6 +122,7 @@ impl PackedMatrix {
                 DType::U4 => {
                     (cast_slice::<_, u32>(panel)[at / 8] >> (4 * DType::NIBBLES[at % 8]) & 15) as f32
                 }
+                DType::E2M1 => unreachable!("only activations are e2m1"),
             };
         }
     }
@@ -149,6 +150,7 @@ impl PackedMatrix {
             DType::F16 => product.run::<F16>(instructions),
             DType::E4M3 | DType::U4 => self.multiply_codes(x, rows, None, product.sums),
             DType::F32 | DType::I32 => product.run::<F32>(instructions),
+            DType::E2M1 => unreachable!("only activations are e2m1"),
         }
     }
 

@@ -54,6 +54,8 @@ impl<'a> Builder<'a> {
         }
         for (index, &result) in self.function.results.iter().enumerate() {
             if result == value && node.ty.rows != Rows::Cached {
+                // No two tiles may share a byte.
+                self.keep_whole(self.stored_window(value), 8usize.div_ceil(node.ty.dtype.bits()));
                 self.push_store(value, Store::Result { index, ty: node.ty })?;
             }
         }
