@@ -9,6 +9,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::assemble::{BEST, Generated, generate};
+use crate::elf;
 use crate::nvrtc::{Compiled, Nvrtc};
 
 pub fn compile(plan: &Plan, target: &Target, nvrtc: &Nvrtc) -> Result<DeviceCode> {
@@ -27,12 +28,18 @@ pub(crate) const OPTIONS: &str = "// nvrtc ";
 pub struct Builder<'a> {
     nvrtc: &'a Nvrtc,
     sm: u32,
+    wants_reports: bool,
     compiled: HashMap<String, Compiled>,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(nvrtc: &'a Nvrtc, sm: u32) -> Self {
-        Self { nvrtc, sm, compiled: HashMap::new() }
+        Self { nvrtc, sm, wants_reports: false, compiled: HashMap::new() }
+    }
+
+    /// Makes sure of each [`Self::report`], at the price of compiling what NVRTC has in its own cache.
+    pub fn with_reports(self) -> Self {
+        Self { wants_reports: true, ..self }
     }
 
     pub fn build(&mut self, all: Vec<Generated>) -> Result<Vec<DeviceCode>> {
@@ -44,7 +51,7 @@ impl<'a> Builder<'a> {
 
         let link = |Generated { sources, mut code }| {
             for launch in code.schedules.iter_mut().flat_map(|it| it.kernels.values_mut()).flatten() {
-                launch.registers = registers(&self.compiled[&sources[launch.cubin]].log);
+                launch.registers = elf::registers(&self.compiled[&sources[launch.cubin]].cubin);
             }
             let cubins = sources.iter().map(|source| self.compiled[source].cubin.clone()).collect();
             DeviceCode { cubins, ..code }
@@ -52,9 +59,9 @@ impl<'a> Builder<'a> {
         Ok(all.into_iter().map(link).collect())
     }
 
-    /// ptxas's report of a built source's registers, shared memory and spills.
+    /// ptxas's report of a built source's registers, shared memory and spills, if reports were asked for.
     pub fn report(&self, source: &str) -> Option<&str> {
-        Some(&self.compiled.get(source)?.log)
+        self.wants_reports.then_some(&self.compiled.get(source)?.log)
     }
 
     fn compile(&self, source: &str) -> Result<Compiled> {
@@ -64,12 +71,8 @@ impl<'a> Builder<'a> {
         let options =
             [&architecture, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
         let own = source.lines().next().and_then(|line| line.strip_prefix(OPTIONS));
-        let options = options.into_iter().chain(own).map(String::from).collect_vec();
+        let uncached = (self.wants_reports && self.nvrtc.has_cache()).then_some("--no-cache");
+        let options = options.into_iter().chain(own).chain(uncached).map(String::from).collect_vec();
         self.nvrtc.compile(source, ingot_kernels::HEADERS, &options)
     }
-}
-
-/// Reads ptxas's "Used N registers".
-fn registers(log: &str) -> Option<usize> {
-    log.split_once(" registers")?.0.rsplit(' ').next()?.parse().ok()
 }

@@ -5,6 +5,7 @@ mod assemble;
 mod attention;
 mod column;
 mod cubins;
+mod elf;
 mod emit;
 mod loops;
 mod matmul;

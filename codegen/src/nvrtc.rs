@@ -20,6 +20,7 @@ const LIBRARY_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 #[derive(Debug)]
 pub struct Nvrtc {
     version: String,
+    has_cache: bool,
 }
 
 pub struct Compiled {
@@ -51,6 +52,11 @@ impl Nvrtc {
         &self.version
     }
 
+    /// Whether it takes `--no-cache`. Without that, where NVIDIA's driver is present, a repeated compile has no log.
+    pub fn has_cache(&self) -> bool {
+        self.has_cache
+    }
+
     /// Compiles `source`, which may include `headers` (name, text), for the architecture in `options`.
     pub fn compile(&self, source: &str, headers: &[(&str, &str)], options: &[String]) -> Result<Compiled> {
         let program = Program::new(source, headers)?;
@@ -71,7 +77,7 @@ impl Nvrtc {
         LIBRARY_NAMES.iter().find_map(|name| keep_loaded(Path::new(name)))?;
         // SAFETY: the library is loaded, and both pointers are to live integers.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().ok()?;
-        Some(Self { version: format!("{major}.{minor}") })
+        Some(Self { version: format!("{major}.{minor}"), has_cache: (major, minor) >= (12, 9) })
     }
 
     fn in_folder(folder: &Path) -> Option<Self> {

@@ -63,8 +63,11 @@ fn so_do_quantised_models_mixtures_and_other_head_sizes() {
 
 pub fn assert_compiles_cleanly(plan: &Plan, target: Target) {
     let generated = generate(plan, &target, BEST).unwrap();
-    let (sources, mut builder) = (generated.sources.clone(), Builder::new(&NVRTC, target.sm.unwrap()));
+    let (sources, mut builder) =
+        (generated.sources.clone(), Builder::new(&NVRTC, target.sm.unwrap()).with_reports());
     let code = builder.build(vec![generated]).unwrap().remove(0);
+    let kernels = code.schedules.iter().flat_map(|schedule| schedule.kernels.values().flatten());
+    assert!(kernels.map(|launch| launch.registers).all(|count| count.is_some()), "{target}");
     for launch in code
         .schedules
         .iter()
@@ -72,6 +75,10 @@ pub fn assert_compiles_cleanly(plan: &Plan, target: Target) {
     {
         let log = builder.report(&sources[launch.cubin]).unwrap();
         assert!(reported(log, "registers") > 0, "{log}");
+        assert!(
+            launch.registers.is_none_or(|count| count == reported(log, "registers")),
+            "{launch:?}\n{log}"
+        );
         assert!(
             launch.shared_bytes + reported(log, "bytes smem") <= target.shared_bytes,
             "{target}: {launch:?}\n{log}"
