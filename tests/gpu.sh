@@ -9,7 +9,7 @@ if [ $# -eq 0 ]; then
   ingot=target/debug/ingot
 else
   ingot=$1
-  for tests in "${@:2}"; do "$tests" --ignored; done
+  for tests in "${@:2}"; do INGOT_BINARY=$ingot "$tests" --ignored; done
 fi
 
 sanitise() {

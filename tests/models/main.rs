@@ -22,6 +22,16 @@ use tempfile::TempDir;
 const FIXTURES: &str = "tests/fixtures";
 const HIT: &str = "compile cache hit";
 
+/// `INGOT_BINARY`, or else the `ingot` in this test's folder or one above it. The test may have been copied from
+/// the machine that built it.
+fn binary() -> PathBuf {
+    let nearest = || {
+        env::current_exe().ok()?.ancestors().map(|folder| folder.join("ingot")).find(|path| path.is_file())
+    };
+    let path = env::var_os("INGOT_BINARY").map(PathBuf::from).or_else(nearest);
+    fs::canonicalize(path.expect("INGOT_BINARY must name the binary")).unwrap()
+}
+
 /// A working directory with its own caches, which sees no GPU and no Hub.
 struct Sandbox {
     folder: TempDir,
@@ -87,7 +97,7 @@ impl Sandbox {
     }
 
     fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ingot"));
+        let mut command = Command::new(binary());
         command
             .args(words.split_whitespace())
             .current_dir(&self.folder)

@@ -11,7 +11,7 @@ use ingot_runtime::step::{Executor, Logprobs};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny-llama");
+pub const MODEL: &str = "tests/fixtures/tiny-llama";
 pub const MOST_DRAFTS: usize = 4;
 
 /// The model with another epsilon in its norms, which agrees with it only some of the time.
