@@ -61,6 +61,23 @@ pub struct Routing {
     pub routes: Value,
 }
 
+/// The matrices that a matmul's weight is stored as.
+#[derive(Clone, Copy, Debug)]
+pub struct Storage<'a> {
+    /// The weight itself, unless it is dequantised.
+    pub codes: Value,
+    /// Nothing, or the scales and perhaps the zeros.
+    pub factors: &'a [Value],
+    /// How many columns share their factors: a whole row, if there are none.
+    pub group: usize,
+}
+
+impl Storage<'_> {
+    pub fn parts(self) -> impl Iterator<Item = Value> {
+        [self.codes].into_iter().chain(self.factors.iter().copied())
+    }
+}
+
 impl Routing {
     /// The expected share of the experts that these tokens choose, if each chooses at random.
     pub fn share_reached(&self, tokens: usize) -> f64 {
@@ -173,6 +190,13 @@ impl Function {
     pub fn extent(&self) -> Rows {
         let is_per_output = self.results.iter().any(|&result| self[result].ty.rows == Rows::Outputs);
         if is_per_output { Rows::Outputs } else { Rows::Tokens }
+    }
+
+    pub fn storage(&self, weight: Value) -> Storage<'_> {
+        match (&self[weight].op, &self[weight].operands[..]) {
+            (&Op::Dequantise { group }, &[codes, ref factors @ ..]) => Storage { codes, factors, group },
+            _ => Storage { codes: weight, factors: &[], group: self[weight].ty.cols },
+        }
     }
 
     /// `None` unless `matmul` is an `experts`.

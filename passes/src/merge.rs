@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ingot_ir::{Function, Module, Node, Op, Rows, Type, Value};
+use ingot_ir::{Function, Module, Op, Rows, Type, Value};
 use itertools::Itertools;
 
 use crate::{Fired, Rule};
@@ -28,10 +28,10 @@ fn merge(old: &Function, is_private: impl Fn(Value) -> bool, fired: &mut Fired) 
     // Projections merge if they have equal keys.
     let projection = |value: Value| match old[value].operands[..] {
         [x, weight, ref routes @ ..] if old[value].op.is_matmul() => {
-            let (decoding, stored) = storage(old, weight);
-            let dtypes = stored.iter().map(|&part| old[part].ty.dtype).collect_vec();
-            let is_private = old.has_one_use(weight) && stored.into_iter().all(&is_private);
-            is_private.then_some((&old[value].op, x, routes, old[value].ty.dtype, decoding, dtypes))
+            let stored = old.storage(weight);
+            let dtypes = stored.parts().map(|part| old[part].ty.dtype).collect_vec();
+            let is_private = old.has_one_use(weight) && stored.parts().all(&is_private);
+            is_private.then_some((&old[value].op, x, routes, old[value].ty.dtype, stored.group, dtypes))
         }
         _ => None,
     };
@@ -66,14 +66,6 @@ fn merge(old: &Function, is_private: impl Fn(Value) -> bool, fired: &mut Fired) 
         }
     });
     merged.without_dead_code()
-}
-
-/// The op that decodes a weight, if any does, and the matrices that it is stored as.
-fn storage(function: &Function, weight: Value) -> (Option<&Op>, Vec<Value>) {
-    match &function[weight] {
-        Node { op: op @ Op::Dequantise { .. }, operands, .. } => (Some(op), operands.clone()),
-        _ => (None, vec![weight]),
-    }
 }
 
 /// Stacks weights of `old` in `new`. Scales and zeros are stacked as their codes are.

@@ -1,7 +1,8 @@
 //! How a matmul's weight is stored. kernels/cuda/codes.cuh is the device's side.
 
 use anyhow::{Result, ensure};
-use ingot_ir::{DType, Function, Op, Type, Value};
+use ingot_ir::fused::Storage;
+use ingot_ir::{DType, Function, Type, Value};
 use itertools::Itertools;
 use num_integer::gcd;
 
@@ -23,10 +24,7 @@ pub struct Weight<'a> {
 
 impl<'a> Weight<'a> {
     pub fn new(kernel: &'a Function, weight: Value) -> Result<Self> {
-        let (codes, factors, group) = match (&kernel[weight].op, &kernel[weight].operands[..]) {
-            (&Op::Dequantise { group }, [codes, factors @ ..]) => (*codes, factors, group),
-            _ => (weight, &[][..], kernel[weight].ty.cols),
-        };
+        let Storage { codes, factors, group } = kernel.storage(weight);
         // A thread loads sixteen bytes at a time.
         let (ty, run) = (kernel[codes].ty, 128 / kernel[codes].ty.dtype.bits());
         let Type { dtype, cols, .. } = ty;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ingot_ir::fused::{MAX_PROLOGUE_ROWS, Section};
-use ingot_ir::{Bucket, DType, Function, Node, Op, Phase, Target, Value};
+use ingot_ir::{Bucket, DType, Function, Op, Phase, Target, Value};
 
 use super::epilogue::Anchored;
 
@@ -139,11 +139,10 @@ impl Costs<'_> {
     }
 
     fn bytes(&self, value: Value) -> f64 {
-        match &self.function[value] {
-            Node { op: Op::Dequantise { .. }, operands, .. } => {
-                operands.iter().map(|&part| self.bytes(part)).sum()
-            }
-            Node { ty, .. } => self.bucket.bytes(*ty) as f64,
-        }
+        self.function
+            .storage(value)
+            .parts()
+            .map(|part| self.bucket.bytes(self.function[part].ty) as f64)
+            .sum()
     }
 }

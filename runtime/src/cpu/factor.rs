@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use ingot_cpu_kernels::Strided;
 use ingot_cpu_kernels::linear::{Groups, Packing};
-use ingot_ir::{Function, Op, Value};
+use ingot_ir::fused::Storage;
+use ingot_ir::{Function, Value};
 
 use super::frame::{Argument, Frame};
 use super::memory::packing;
@@ -20,14 +21,11 @@ pub struct Factor {
 impl Factor {
     pub fn new(function: &Function, weight: Value) -> Result<Self> {
         let argument = |&value: &Value| Argument::of(function, value);
-        let (stored, groups) = match (&function[weight].op, &function[weight].operands[..]) {
-            (&Op::Dequantise { group }, [codes, factors @ ..]) => {
-                (argument(codes)?, Some((group, factors.iter().map(argument).collect::<Result<_>>()?)))
-            }
-            _ => (argument(&weight)?, None),
-        };
-        let packing = packing(stored.ty);
-        let (block, size) = (packing.block_cols(), groups.as_ref().map_or(0, |&(size, _)| size));
+        let Storage { codes, factors, group: size } = function.storage(weight);
+        let (stored, factors) =
+            (argument(&codes)?, factors.iter().map(argument).collect::<Result<Vec<_>>>()?);
+        let (packing, groups) = (packing(stored.ty), (!factors.is_empty()).then_some((size, factors)));
+        let block = packing.block_cols();
         ensure!(
             size.is_multiple_of(block) || size >= stored.ty.cols,
             "{} needs groups of a multiple of {block}, not {size}",
