@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 
 use anyhow::Result;
-use ingot_codegen::{Builder, Nvrtc, generate};
+use ingot_codegen::{Builder, Nvrtc};
 use ingot_ir::{Bucket, DType, Module, Plan, Target};
 use ingot_models::Config;
 use ingot_passes::{Options, Watcher};
@@ -16,6 +16,7 @@ use serde::Serialize;
 
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
+use crate::tune::choices;
 use crate::{CompileOptions, compile_cache, settings};
 
 /// The version of Ingot, and a hash of its compiler's source.
@@ -103,8 +104,13 @@ impl Compilation {
     /// Runs the passes, for the settings' own buckets unless others are given.
     pub(crate) fn plan(&self, buckets: Option<Vec<Bucket>>, watch: Watcher) -> Result<Plan> {
         let own = settings::pass_options(&self.settings)?;
-        let options = Options { buckets: buckets.unwrap_or(own.buckets), ..own };
-        ingot_passes::compile_without(&self.trace()?, &options, &settings::passes_off(&self.settings)?, watch)
+        let buckets = buckets.unwrap_or(own.buckets);
+        let variants = buckets.iter().map(|&bucket| choices::variant(&self.settings.tuned, bucket)).collect();
+        self.plan_with(&Options { buckets, variants, ..own }, watch)
+    }
+
+    pub(crate) fn plan_with(&self, options: &Options, watch: Watcher) -> Result<Plan> {
+        ingot_passes::compile_without(&self.trace()?, options, &settings::passes_off(&self.settings)?, watch)
     }
 
     fn inputs(&self) -> Result<Inputs> {
@@ -114,7 +120,7 @@ impl Compilation {
             dtype: self.settings.dtype,
             graph: graph_digest(&self.trace()?),
             passes: &self.settings.without,
-            tuning: &self.settings.tilings,
+            tuning: &self.settings.tuned,
         })
     }
 
@@ -126,7 +132,7 @@ impl Compilation {
         let Some(sm) = target.sm else { return Ok(Artifact { header, plan, code: None }) };
         let nvrtc = Nvrtc::find(&cache_dir())?;
         header.nvrtc = Some(nvrtc.version().to_owned());
-        let generated = generate(&plan, &target, &self.chooser())?;
+        let generated = choices::generate(&self.settings.tuned, &plan, &target)?;
         let mut codes = timed("compiled the kernels", || Builder::new(&nvrtc, sm).build(vec![generated]))?;
         Ok(Artifact { header, plan, code: codes.pop() })
     }

@@ -33,7 +33,7 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
         cudagraph_capture_sizes: Vec::new(),
         mixed_sizes: Vec::new(),
         without: BTreeSet::new(),
-        tilings: BTreeMap::new(),
+        tuned: BTreeMap::new(),
         fp8_on_load: false,
         fp8_cache: false,
         numerics: Numerics::Fast,
@@ -41,10 +41,10 @@ pub fn defaults(config: &Config, target: &Target) -> Settings {
     }
 }
 
-/// `base` for a target. Its tilings suit only the one that they were measured on.
+/// `base` for a target. Its tuning suits only the one that it was measured on.
 pub fn with_target(base: Settings, target: &Target) -> Settings {
     let target = target.to_string();
-    if base.target == target { base } else { Settings { target, tilings: BTreeMap::new(), ..base } }
+    if base.target == target { base } else { Settings { target, tuned: BTreeMap::new(), ..base } }
 }
 
 /// `base` with the flags that were given. A limit that was not given makes room for one that was.
@@ -70,7 +70,7 @@ pub fn with_flags(base: &Settings, flags: &CompileOptions) -> Settings {
         cudagraph_capture_sizes,
         mixed_sizes: capped(&base.mixed_sizes, tokens),
         without,
-        tilings: base.tilings.clone(),
+        tuned: base.tuned.clone(),
         fp8_on_load: base.fp8_on_load,
         fp8_cache: base.fp8_cache,
         numerics: if flags.batch_invariant { Numerics::BatchInvariant } else { base.numerics },
@@ -177,6 +177,7 @@ pub fn pass_options(settings: &Settings) -> Result<ingot_passes::Options> {
     }
     Ok(ingot_passes::Options {
         target,
+        variants: Vec::new(),
         buckets,
         numerics: settings.numerics,
         ranks: settings.tensor_parallel_size,

@@ -10,7 +10,7 @@ use ingot_ir::{Bucket, DType, Function, Numerics, Op, Plan, Target, Value};
 use itertools::Itertools;
 
 use crate::attention::Attention;
-
+use crate::attention_kernel::AttentionChooser;
 use crate::cubins::OPTIONS;
 use crate::matmul::Matmul;
 use crate::matmul::tiling::Tiling;
@@ -33,9 +33,19 @@ pub struct Generated {
 }
 
 pub fn generate(plan: &Plan, target: &Target, choose: Chooser) -> Result<Generated> {
+    generate_with(plan, target, choose, &|_, kernels| kernels[0])
+}
+
+/// As [`generate`], with a say in attention's kernels too.
+pub fn generate_with(
+    plan: &Plan,
+    target: &Target,
+    choose: Chooser,
+    attend: AttentionChooser,
+) -> Result<Generated> {
     let code = DeviceCode { overlaps: target.overlaps_launches(), ..DeviceCode::default() };
     let sampling = Sampling::new(plan.vocabulary, plan.numerics, target);
-    let mut generator = Generator { plan, target, choose, sampling, indices: HashMap::new(), code };
+    let mut generator = Generator { plan, target, choose, attend, sampling, indices: HashMap::new(), code };
     for schedule in &plan.schedules {
         let code = generator.schedule(schedule)?;
         generator.code.schedules.push(code);
@@ -50,6 +60,7 @@ struct Generator<'a> {
     plan: &'a Plan,
     target: &'a Target,
     choose: Chooser<'a>,
+    attend: AttentionChooser<'a>,
     sampling: Sampling,
     /// Each distinct source's cubin.
     indices: HashMap<String, usize>,
@@ -78,7 +89,7 @@ impl Generator<'_> {
                         vec![route::source(kernel, anchor, bucket)?]
                     }
                     (Some(anchor), None) => attentions
-                        .push_mut(Attention::new(kernel, anchor, bucket, numerics, target)?)
+                        .push_mut(Attention::new(kernel, anchor, bucket, numerics, target)?.with(self.attend))
                         .sources(),
                 };
             kernels.insert(index, self.launches(sources));

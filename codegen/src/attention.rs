@@ -5,6 +5,7 @@ use ingot_ir::launch::{AttentionWork, Launch, TensorMap};
 use ingot_ir::plan::PAGE_TOKENS;
 use ingot_ir::{Bucket, DType, Function, Numerics, Op, Phase, Target, Value};
 
+use crate::attention_kernel::{AttentionChooser, AttentionKernel};
 use crate::emit::{MOST_LANES, Purpose, literal};
 use crate::program::{MainLoop, Program, Source};
 use crate::wgmma::{self, Form};
@@ -40,6 +41,7 @@ pub struct Attention<'a> {
     target: &'a Target,
     /// Whether one kernel takes every token, so that a decode has the bits of a prefill.
     is_invariant: bool,
+    chosen: Option<AttentionKernel>,
 }
 
 impl<'a> Attention<'a> {
@@ -79,7 +81,32 @@ impl<'a> Attention<'a> {
             bucket,
             target,
             is_invariant: numerics == Numerics::BatchInvariant,
+            chosen: None,
         })
+    }
+
+    /// The usual comes first. Batch invariance needs the same one in every bucket.
+    pub fn kernels(&self) -> Vec<AttentionKernel> {
+        if self.bucket.phase == Phase::Decode && !self.is_invariant {
+            let usual = self.decode_warps();
+            let others = [4, 6, 8].into_iter().filter(|warps| *warps != usual && self.fits_warps(*warps));
+            return [usual]
+                .into_iter()
+                .chain(others)
+                .map(|warps| AttentionKernel::Decode { warps })
+                .collect();
+        }
+        // The widest heads leave no registers for a tile's own sums.
+        let has_wgmma = self.target.sm == Some(90) && !(self.is_wide() && self.cached == DType::E4M3);
+        match (has_wgmma, self.is_invariant) {
+            (true, true) => vec![AttentionKernel::WgmmaPrefill],
+            (true, false) => vec![AttentionKernel::WgmmaPrefill, AttentionKernel::MmaPrefill],
+            (false, _) => vec![AttentionKernel::MmaPrefill],
+        }
+    }
+
+    pub fn with(self, choose: AttentionChooser) -> Self {
+        Self { chosen: Some(choose(self.bucket, &self.kernels())), ..self }
     }
 
     pub fn sources(&self) -> Vec<Source> {
@@ -143,14 +170,18 @@ impl<'a> Attention<'a> {
         (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head
     }
 
+    fn fits_warps(&self, warps: usize) -> bool {
+        self.bucket.phase == Phase::Decode && warps * self.decode_outputs() <= DECODE_RESULTS
+    }
+
     /// Wide blocks finish a context sooner, and narrow ones overlap each other's starts and ends.
     fn decode_warps(&self) -> usize {
+        if let Some(AttentionKernel::Decode { warps }) = self.chosen {
+            return warps;
+        }
         let is_one_wave =
             |warps: &usize| self.decode_blocks() <= self.target.cores * (self.resident_warps() / warps);
-        let fits = |warps: &usize| {
-            self.bucket.phase == Phase::Decode && warps * self.decode_outputs() <= DECODE_RESULTS
-        };
-        [8, 6].into_iter().filter(fits).find(is_one_wave).unwrap_or(4)
+        [8, 6].into_iter().filter(|&warps| self.fits_warps(warps)).find(is_one_wave).unwrap_or(4)
     }
 
     fn decode(&self) -> Source {
@@ -188,9 +219,8 @@ impl<'a> Attention<'a> {
     fn prefill(&self) -> Source {
         let mut program = self.program(MOST_LANES);
         program.address("queries", self.kernel[self.anchor].operands[0]);
-        // The widest heads leave no registers for a tile's own sums.
-        let has_wgmma = self.target.sm == Some(90) && !(self.is_wide() && self.cached == DType::E4M3);
-        program.finish(if has_wgmma { self.wgmma_prefill() } else { self.mma_prefill() })
+        let is_wgmma = self.chosen == Some(AttentionKernel::WgmmaPrefill);
+        program.finish(if is_wgmma { self.wgmma_prefill() } else { self.mma_prefill() })
     }
 
     /// A head in shared memory, which holds it in runs of 128 bytes.

@@ -3,6 +3,7 @@
 mod all_gather;
 mod assemble;
 mod attention;
+mod attention_kernel;
 mod column;
 mod cubins;
 mod elf;
@@ -16,8 +17,9 @@ mod sampling;
 mod tiled;
 mod wgmma;
 
-pub use assemble::{BEST, Chooser, Generated, generate};
+pub use assemble::{BEST, Chooser, Generated, generate, generate_with};
 pub use attention::HEAD_SIZES;
+pub use attention_kernel::{AttentionChooser, AttentionKernel, attention_kernels};
 pub use cubins::{Builder, compile, compile_as};
 pub use matmul::Matmul;
 pub use matmul::tiling::{Engine, Tiling};

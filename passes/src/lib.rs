@@ -12,9 +12,11 @@ mod rewrite;
 mod rule;
 mod shard;
 mod specialise;
+mod variant;
 
 pub use buckets::default_buckets;
 pub use pipeline::{Optimised, Options, Pass, Watcher, compile, compile_noting, compile_without, lower};
 pub use rewrite::Form;
 pub use rule::{Fired, Rule};
 pub use shard::shard;
+pub use variant::Variant;

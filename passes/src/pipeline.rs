@@ -11,7 +11,7 @@ use strum::{Display, EnumString, VariantArray};
 
 use crate::lower::PlanBuilder;
 use crate::memory::{self, Arena};
-use crate::{Fired, Form, canonicalise, fuse, merge, plain, rewrite, shard, specialise};
+use crate::{Fired, Form, Variant, canonicalise, fuse, merge, plain, rewrite, shard, specialise};
 
 /// In the order that [`compile`] runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
@@ -34,11 +34,14 @@ pub struct Options {
     pub numerics: Numerics,
     /// How many ranks share the model. With one, [`Pass::Shard`] does not run.
     pub ranks: usize,
+    /// One for each of the first buckets. The rest are compiled as usual, and so are all under batch invariance.
+    #[serde(skip)]
+    pub variants: Vec<Variant>,
 }
 
 impl Options {
     pub fn new(target: Target, buckets: Vec<Bucket>) -> Self {
-        Self { target, buckets, numerics: Numerics::Fast, ranks: 1 }
+        Self { target, buckets, numerics: Numerics::Fast, ranks: 1, variants: Vec::new() }
     }
 }
 
@@ -57,6 +60,7 @@ pub struct Optimised {
     arena: Arena,
     numerics: Numerics,
     ranks: usize,
+    variant: Variant,
 }
 
 /// Is shown the module after each pass. Buckets compile in parallel.
@@ -105,8 +109,11 @@ pub fn compile_without(module: &Module, options: &Options, off: &[Pass], watch: 
     let (once, per_bucket) = Pass::VARIANTS.split_at(3);
     let start = Optimised::new(module.clone()).with_ranks(options.ranks);
     let general = run(Optimised { numerics: options.numerics, ..start }, once, None)?;
-    let specialised =
-        options.buckets.par_iter().map(|&bucket| run(general.clone(), per_bucket, Some(bucket)));
+    let specialised = options.buckets.par_iter().enumerate().map(|(index, &bucket)| {
+        let variant = options.variants.get(index).filter(|_| options.numerics == Numerics::Fast);
+        let variant = variant.copied().unwrap_or_default();
+        run(Optimised { variant, ..general.clone() }, per_bucket, Some(bucket))
+    });
     Ok(Plan { numerics: options.numerics, ..plan_of(specialised.collect::<Result<_>>()?)? })
 }
 
@@ -139,6 +146,7 @@ impl Optimised {
             arena: Arena::default(),
             numerics: Numerics::Fast,
             ranks: 1,
+            variant: Variant::Usual,
         }
     }
 
@@ -166,7 +174,7 @@ impl Optimised {
     }
 
     fn run_pass(&mut self, pass: Pass, target: &Target, bucket: Option<Bucket>) -> Result<()> {
-        let Self { module, fired, forms, estimated_ns, arena, numerics, ranks } = self;
+        let Self { module, fired, forms, estimated_ns, arena, numerics, ranks, variant } = self;
         let bound = module.bucket.context("the module has no bucket: run `specialise` first");
         let is_fast = *numerics == Numerics::Fast;
         let suited = |bucket| if is_fast { bucket } else { MIDDLING };
@@ -185,9 +193,11 @@ impl Optimised {
                     specialise::run(module, suited(bucket.context("no bucket was given")?), fired);
                 *module = Module { bucket, ..specialised };
             }
-            Pass::Rewrite => (*module, *forms) = rewrite::run(module, suited(bound?), target, fired),
+            Pass::Rewrite => {
+                (*module, *forms) = rewrite::run(module, suited(bound?), target, *variant, fired)
+            }
             Pass::Fuse => {
-                let (fused, ns) = fuse::run(module, suited(bound?), target, fired);
+                let (fused, ns) = fuse::run(module, suited(bound?), target, *variant, fired);
                 (*module, *estimated_ns) = (Module { bucket: module.bucket, ..fused }, is_fast.then_some(ns));
             }
             Pass::Memory => *arena = memory::run(&module.main, bound?, fired),

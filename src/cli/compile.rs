@@ -26,7 +26,7 @@ pub struct Args {
     /// The most buckets to fit [default: as many as there were]
     #[arg(long, value_name = "N", requires = "traffic")]
     max_buckets: Option<usize>,
-    /// Time other tilings on this machine's GPU, and keep the faster ones for later compiles too
+    /// Time other tilings, fusions and attention kernels on this machine's GPU, and keep the faster ones for later compiles too
     #[arg(long)]
     tune: bool,
     /// About how long to tune for. Another run goes on from where this one stops

@@ -10,7 +10,6 @@ mod text;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result};
-use ingot_codegen::generate;
 use ingot_ir::{Bucket, Target};
 use ingot_passes::{Optimised, Pass};
 use itertools::Itertools;
@@ -23,6 +22,7 @@ use crate::estimate::TYPICAL_CONTEXT;
 use crate::load::{Opened, pool_options};
 use crate::options::parse_size;
 use crate::parallel::refuse_ranks;
+use crate::tune::choices;
 use crate::{Compilation, Device, ModelOptions, names, settings};
 
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -82,7 +82,8 @@ pub fn explain(model: &ModelOptions, options: &ExplainOptions) -> Result<Explana
     })?;
     let stages: Vec<(Pass, Optimised)> = stages.try_iter().collect();
     let choose = &compilation.chooser();
-    let mut generated = target.sm.map(|_| generate(&plan, &target, choose)).transpose()?;
+    let mut generated =
+        target.sm.map(|_| choices::generate(&compilation.settings.tuned, &plan, &target)).transpose()?;
     let memory = MemoryPlan::new(&plan, generated.as_ref().map(|it| &it.code), &target, pool, options)?;
     if let Some(generated) = generated.as_mut().filter(|_| !options.no_registers) {
         generated.code = compilation.run()?.code.context("the artifact has no GPU kernels")?;

@@ -1,10 +1,11 @@
-//! Times other tilings of a model's matmuls on the GPU that is present, and remembers the faster ones.
+//! Times other tilings, fusions and attention kernels on the GPU that is present, and remembers the faster ones.
 
 mod bench;
+pub(crate) mod choices;
 mod record;
 mod trials;
+mod variants;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,11 +13,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ingot_codegen::{Matmul, Nvrtc, Tiling};
-use ingot_runtime::artifact::digest;
 use ingot_runtime::cuda::Gpu;
 
 use self::bench::Bench;
 pub use self::record::Tuning;
+use self::trials::Kind;
 use crate::compile::graph_digest;
 use crate::parallel::refuse_ranks;
 use crate::{Compilation, cache_dir};
@@ -32,26 +33,36 @@ impl Compilation {
         let empty = Tuning::new(card, own.to_string(), graph_digest(&self.trace()?));
         let mut tuning = stored(&path).unwrap_or(empty);
 
-        let mut trials = trials::most_promising_first(&self.plan(None, &|_, _| {})?, &own)?;
-        trials.retain(|trial| !tuning.has(trial));
-        let (nvrtc, start) = (Nvrtc::find(&cache_dir())?, Instant::now());
-        let mut bench = Bench::new(self, gpu, &nvrtc)?;
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} tilings, {elapsed} of {msg}")?;
-        let progress = ProgressBar::new(trials.len() as u64).with_style(style);
+        let nvrtc = Nvrtc::find(&cache_dir())?;
+        let (mut bench, start) = (Bench::new(self, gpu, &nvrtc)?, Instant::now());
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} candidates, {elapsed} of {msg}")?;
+        let progress = ProgressBar::no_length().with_style(style);
         progress.set_message(format!("{}s", budget.as_secs()));
-        // A batch compiles in parallel.
-        for batch in trials.chunks(thread::available_parallelism()?.get()) {
-            for (trial, outcome) in bench.run(batch)? {
-                tuning.add(trial, outcome);
+        // Other fusions have other matmuls, so a new winner among them calls for new trials.
+        'listing: loop {
+            self.settings.tuned = tuning.winners();
+            let fusions = tuning.winners_of(Kind::Fusion);
+            let mut trials =
+                trials::most_promising_first(&self.plan(None, &|_, _| {})?, bench.variants(), &own)?;
+            trials.retain(|trial| !tuning.has(trial));
+            progress.set_length(progress.position() + trials.len() as u64);
+            // A batch compiles in parallel.
+            for batch in trials.chunks(thread::available_parallelism()?.get()) {
+                for (trial, outcome) in bench.run(batch, &tuning.winners())? {
+                    tuning.add(trial, outcome);
+                }
+                tuning.store(&path)?;
+                progress.inc(batch.len() as u64);
+                if start.elapsed() >= budget {
+                    break;
+                } else if tuning.winners_of(Kind::Fusion) != fusions {
+                    continue 'listing;
+                }
             }
-            tuning.store(&path)?;
-            progress.inc(batch.len() as u64);
-            if start.elapsed() >= budget {
-                break;
-            }
+            break;
         }
         progress.finish_and_clear();
-        self.settings.tilings = tuning.winners();
+        self.settings.tuned = tuning.winners();
         Ok(tuning)
     }
 
@@ -63,27 +74,27 @@ impl Compilation {
         if let Some(own) = self.present_card()? {
             ensure!(*card == own, "it is for the {card}, but this GPU is the {own}");
         }
-        self.settings.tilings = tuning.winners();
+        self.settings.tuned = tuning.winners();
         Ok(())
     }
 
-    /// Takes up what earlier tuning found for this model on this card, unless there are tilings already.
+    /// Takes up what earlier tuning found for this model on this card, unless it is tuned already.
     pub(crate) fn with_stored_tuning(mut self) -> Result<Self> {
         // Naming the model's folder takes a trace, which a start with no tunings can spare.
-        if self.settings.tilings.is_empty()
+        if self.settings.tuned.is_empty()
             && tunings().exists()
             && let folder = self.tuning_folder()?
             && folder.exists()
             && let Some(tuning) = self.present_card()?.and_then(|card| stored(&folder.join(file_name(&card))))
         {
-            self.settings.tilings = tuning.winners();
+            self.settings.tuned = tuning.winners();
         }
         Ok(self)
     }
 
     /// The tuned tiling of a matmul, or else its most promising. See [`ingot_codegen::Chooser`].
     pub(crate) fn chooser(&self) -> impl Fn(&Matmul, &[Tiling]) -> Tiling + Sync {
-        |matmul, tilings| choose(&self.settings.tilings, matmul, tilings)
+        |matmul, tilings| choices::tiling(&self.settings.tuned, matmul, tilings)
     }
 
     fn tuning_folder(&self) -> Result<PathBuf> {
@@ -94,17 +105,6 @@ impl Compilation {
     fn present_card(&self) -> Result<Option<String>> {
         Gpu::of_target(&self.target()?)?.map(|gpu| gpu.name()).transpose()
     }
-}
-
-/// A tiling that this build no longer offers gives way to the usual one.
-fn choose(tuned: &BTreeMap<String, String>, matmul: &Matmul, tilings: &[Tiling]) -> Tiling {
-    let named = |name: &String| tilings.iter().find(|tiling| tiling.to_string() == *name);
-    *tuned.get(&key(matmul)).and_then(named).unwrap_or(&tilings[0])
-}
-
-/// Identifies a matmul by its shape, and by everything that is fused with it.
-fn key(matmul: &Matmul) -> String {
-    format!("{}x{}x{}-{:.8}", matmul.rows, matmul.cols, matmul.depth, digest(&matmul.kernel.to_string()))
 }
 
 fn tunings() -> PathBuf {

@@ -11,12 +11,18 @@ use ingot_runtime::artifact::write_whole;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::trials::Trial;
+use super::choices::Choices;
+use super::trials::{Kind, Trial};
 
 const VERSION: u64 = 1;
 
-/// The share of a step that a tiling must save, so that noise alone does not choose it.
+/// The share of a step that a candidate must save, so that noise alone does not choose it.
 const LEAST_GAIN: f64 = 0.005;
+
+const KINDS: [Kind; 3] = [Kind::Tiling, Kind::Fusion, Kind::Attention];
+
+/// By subject, and then by candidate.
+type Table = BTreeMap<String, BTreeMap<String, Outcome>>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tuning {
@@ -25,14 +31,17 @@ pub struct Tuning {
     pub target: String,
     /// The digest of the traced model.
     pub graph: String,
-    /// By matmul, and then by tiling.
-    matmuls: BTreeMap<String, BTreeMap<String, Outcome>>,
+    matmuls: Table,
+    #[serde(default)]
+    fusions: Table,
+    #[serde(default)]
+    attentions: Table,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
-    /// A step of a few layers with this tiling, and with the usual one just before.
+    /// A step of a few layers with this candidate, and with the usual one just before.
     Timed { step_ns: u64, usual_step_ns: u64 },
     /// Its results differ from the interpreter's.
     Wrong,
@@ -40,7 +49,8 @@ pub enum Outcome {
 
 impl Tuning {
     pub(super) fn new(card: String, target: String, graph: String) -> Self {
-        Self { version: VERSION, card, target, graph, matmuls: BTreeMap::new() }
+        let (matmuls, fusions, attentions) = Default::default();
+        Self { version: VERSION, card, target, graph, matmuls, fusions, attentions }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -64,22 +74,39 @@ impl Tuning {
     }
 
     pub(super) fn has(&self, trial: &Trial) -> bool {
-        self.matmuls.get(&trial.matmul).is_some_and(|tried| tried.contains_key(&trial.tiling))
+        self.table(trial.kind).get(&trial.subject).is_some_and(|tried| tried.contains_key(&trial.candidate))
     }
 
     pub(super) fn add(&mut self, trial: &Trial, outcome: Outcome) {
-        self.matmuls.entry(trial.matmul.clone()).or_default().insert(trial.tiling.clone(), outcome);
+        let table = match trial.kind {
+            Kind::Tiling => &mut self.matmuls,
+            Kind::Fusion => &mut self.fusions,
+            Kind::Attention => &mut self.attentions,
+        };
+        table.entry(trial.subject.clone()).or_default().insert(trial.candidate.clone(), outcome);
     }
 
-    /// The fastest tiling of each matmul, where that beats the usual one.
-    pub fn winners(&self) -> BTreeMap<String, String> {
-        let winner = |(matmul, tried): (&String, &BTreeMap<String, Outcome>)| {
-            let gains = tried.iter().map(|(tiling, outcome)| (tiling, outcome.gain()));
-            let (tiling, _) =
+    /// The fastest candidate for each subject, where that beats the usual one.
+    pub fn winners(&self) -> Choices {
+        KINDS.into_iter().flat_map(|kind| self.winners_of(kind)).collect()
+    }
+
+    pub(super) fn winners_of(&self, kind: Kind) -> Choices {
+        let winner = |(subject, tried): (&String, &BTreeMap<String, Outcome>)| {
+            let gains = tried.iter().map(|(candidate, outcome)| (candidate, outcome.gain()));
+            let (candidate, _) =
                 gains.filter(|&(_, gain)| gain >= LEAST_GAIN).max_by(|a, b| a.1.total_cmp(&b.1))?;
-            Some((matmul.clone(), tiling.clone()))
+            Some((subject.clone(), candidate.clone()))
         };
-        self.matmuls.iter().filter_map(winner).collect()
+        self.table(kind).iter().filter_map(winner).collect()
+    }
+
+    fn table(&self, kind: Kind) -> &Table {
+        match kind {
+            Kind::Tiling => &self.matmuls,
+            Kind::Fusion => &self.fusions,
+            Kind::Attention => &self.attentions,
+        }
     }
 }
 
@@ -94,13 +121,15 @@ impl Outcome {
 
 impl Display for Tuning {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let outcomes = || self.matmuls.values().flat_map(BTreeMap::values);
+        let outcomes =
+            || KINDS.into_iter().flat_map(|kind| self.table(kind).values().flat_map(BTreeMap::values));
+        let [tilings, fusions, attentions] =
+            KINDS.map(|kind| format!("{} of {}", self.winners_of(kind).len(), self.table(kind).len()));
         write!(
             f,
-            "tuned for the {}: {} of {} matmuls have a faster tiling; {} tilings were tried, and {} were wrong",
+            "tuned for the {}: {tilings} matmuls have a faster tiling, {fusions} buckets faster fusions, and \
+             {attentions} a faster attention kernel; {} candidates were tried, and {} were wrong",
             self.card,
-            self.winners().len(),
-            self.matmuls.len(),
             outcomes().count(),
             outcomes().filter(|&&outcome| outcome == Outcome::Wrong).count(),
         )

@@ -1,18 +1,22 @@
 //! Tuning, and the files that it leaves.
 
 use std::fs;
+use std::path::Path;
 
+use ingot::models::read_json;
 use ingot::runtime::artifact::{Artifact, Header, digest};
 use ingot::runtime::cuda::Gpu;
+use ingot::tune::Tuning;
 use serde_json::{Value, json};
 
-use crate::{HIT, Sandbox};
+use crate::{FIXTURES, HIT, Sandbox};
 
 /// Few kernels, so that they compile quickly.
 const SMALL: &str = "--max-num-batched-tokens 1";
+const TABLES: [&str; 3] = ["matmuls", "fusions", "attentions"];
 const FASTER: &str = "stream warps=4 tile=1x32 stages=1 resident=5 sharers=1";
 
-/// A tuning as it would be exported for the sandbox's model, in which the LM head of `decode:1` gains.
+/// A tuning with only tilings, as it would be exported for the sandbox's model, in which the LM head of `decode:1` gains.
 fn exported(sandbox: &Sandbox) -> Value {
     sandbox.run(&format!("compile model {SMALL} --target sm_80 -o usual.ingot"));
     let artifact = Artifact::read(&sandbox.path("usual.ingot"), ingot::BUILD).unwrap();
@@ -41,7 +45,7 @@ fn an_exported_tuning_needs_no_gpu_and_stays_in_the_artifact() {
     sandbox.run("compile usual.ingot --tuning tuning.json -o tuned.ingot").logs("miss (tuning changed)");
     sandbox.run("compile tuned.ingot -o again.ingot").logs(HIT);
     sandbox.run("explain again.ingot").prints(FASTER);
-    let tilings = |name| Header::read(&sandbox.path(name)).unwrap().settings.tilings;
+    let tilings = |name| Header::read(&sandbox.path(name)).unwrap().settings.tuned;
     assert!(tilings("again.ingot").values().eq([FASTER]));
     sandbox.run("compile tuned.ingot --target cpu -o cpu.ingot");
     assert!(tilings("cpu.ingot").is_empty());
@@ -62,6 +66,40 @@ fn an_exported_tuning_needs_no_gpu_and_stays_in_the_artifact() {
 }
 
 #[test]
+fn a_file_from_before_fusions_were_tuned_opens_whole() {
+    let (sandbox, old) = (Sandbox::with("tiny-llama"), Path::new(FIXTURES).join("tuning-version-1.json"));
+    let tuning = Tuning::read(&old).unwrap();
+    tuning.write(&sandbox.path("again.json")).unwrap();
+    let [old, again] = [old, sandbox.path("again.json")].map(|path| read_json::<Value>(&path).unwrap());
+    assert!(old.as_object().unwrap().iter().all(|(key, value)| again[key] == *value));
+    assert!(tuning.to_string().contains("8 of 9 matmuls have a faster tiling"), "{tuning}");
+}
+
+#[test]
+fn tuned_fusions_and_attention_kernels_reach_the_artifact() {
+    let sandbox = Sandbox::with("tiny-llama");
+    sandbox.lend_nvrtc();
+    let (mut tuning, wins) = (exported(&sandbox), json!({"timed": {"step_ns": 1, "usual_step_ns": 2}}));
+    tuning["fusions"] = json!({"fusion of decode:1": {"without defer-row-scale": wins}, "fusion of mixed:1": {"unknown": wins}});
+    tuning["attentions"] = json!({"attention of decode:1": {"decode warps=6": wins}});
+    fs::write(sandbox.path("tuning.json"), tuning.to_string()).unwrap();
+    sandbox.run("compile usual.ingot --tuning tuning.json -o tuned.ingot");
+
+    let [usual, tuned] = ["usual.ingot", "tuned.ingot"].map(|name| {
+        let Artifact { plan, code, .. } = Artifact::read(&sandbox.path(name), ingot::BUILD).unwrap();
+        let kernels = |bucket: usize| {
+            Vec::from_iter(plan.schedules[bucket].calls.iter().map(|call| plan.kernels[call.kernel].clone()))
+        };
+        let mut launches = code.unwrap().schedules.remove(0).kernels.into_values().flatten();
+        let attention = launches.find(|launch| launch.entry.contains("decode_attention")).unwrap();
+        (kernels(0), kernels(1), attention.threads / 32)
+    });
+    assert!(usual.0 != tuned.0 && usual.1 == tuned.1);
+    assert!(usual.2 != 6 && tuned.2 == 6);
+    sandbox.run("verify tuned.ingot --device cpu");
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn tuning_resumes_and_later_compiles_take_it_up() {
     let sandbox = Sandbox::with("tiny-llama").with_gpu();
@@ -69,29 +107,37 @@ fn tuning_resumes_and_later_compiles_take_it_up() {
         sandbox
             .run(&format!("compile model {SMALL} --tune --tune-seconds 0 --export-tuning tuning.json"))
             .prints("0 were wrong");
-        ingot::models::read_json::<Value>(&sandbox.path("tuning.json")).unwrap()
+        read_json::<Value>(&sandbox.path("tuning.json")).unwrap()
     };
-    let tried = |tuning: &Value| -> usize {
-        tuning["matmuls"].as_object().unwrap().values().map(|tried| tried.as_object().unwrap().len()).sum()
+    let tried = |tuning: &Value| -> [usize; 3] {
+        TABLES.map(|table| {
+            tuning[table].as_object().unwrap().values().map(|it| it.as_object().unwrap().len()).sum()
+        })
     };
-    let (first, mut second) = (tune(), tune());
-    assert!(0 < tried(&first) && tried(&first) < tried(&second));
-    assert_eq!(second["card"], Gpu::open().unwrap().name().unwrap());
+    let mut tuning = tune();
+    loop {
+        let before: usize = tried(&tuning).iter().sum();
+        tuning = tune();
+        assert!(0 < before && before < tried(&tuning).iter().sum());
+        if !tried(&tuning).contains(&0) {
+            break;
+        }
+    }
+    assert_eq!(tuning["card"], Gpu::open().unwrap().name().unwrap());
 
     // Real timings may have no winner.
-    let outcomes = second["matmuls"]
-        .as_object_mut()
-        .unwrap()
-        .values_mut()
-        .flat_map(|it| it.as_object_mut().unwrap().values_mut());
-    outcomes.for_each(|outcome| outcome["timed"]["step_ns"] = json!(1));
+    for table in TABLES {
+        let subjects = tuning[table].as_object_mut().unwrap().values_mut();
+        let outcomes = subjects.flat_map(|it| it.as_object_mut().unwrap().values_mut());
+        outcomes.for_each(|outcome| outcome["timed"]["step_ns"] = json!(1));
+    }
     let only_file = |folder| fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
-    fs::write(only_file(only_file(sandbox.path("cache/tuning"))), second.to_string()).unwrap();
+    fs::write(only_file(only_file(sandbox.path("cache/tuning"))), tuning.to_string()).unwrap();
     sandbox.run(&format!("compile model {SMALL} -o tuned.ingot"));
-    assert!(!Header::read(&sandbox.path("tuned.ingot")).unwrap().settings.tilings.is_empty());
+    assert!(!Header::read(&sandbox.path("tuned.ingot")).unwrap().settings.tuned.is_empty());
     sandbox.run(&format!("verify model {SMALL} --context 2")).logs(HIT);
 
-    second["card"] = json!("Another");
-    fs::write(sandbox.path("other.json"), second.to_string()).unwrap();
+    tuning["card"] = json!("Another");
+    fs::write(sandbox.path("other.json"), tuning.to_string()).unwrap();
     sandbox.refuses("compile tuned.ingot --tuning other.json", "but this GPU is the");
 }

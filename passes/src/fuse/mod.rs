@@ -14,42 +14,53 @@ use ingot_ir::{Bucket, Function, Module, Op, Phase, Rows, Target, Value};
 
 use self::cost::Costs;
 use self::epilogue::{Anchored, Epilogues};
-use crate::{Fired, Rule};
+use crate::{Fired, Rule, Variant};
 
 /// Kernels in the order that they run.
 pub struct Partition {
     pub kernels: Vec<BTreeSet<Value>>,
     /// The estimated time of a full step.
     pub ns: f64,
+    /// What choices go by: the time, and any penalty for the kernels.
+    pub price: f64,
     pub fired: Fired,
 }
 
-pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) -> (Module, f64) {
+pub fn run(
+    module: &Module,
+    bucket: Bucket,
+    target: &Target,
+    variant: Variant,
+    fired: &mut Fired,
+) -> (Module, f64) {
     let flat = module.inlined().without_dead_code();
-    let partition = partition(&flat, bucket, target);
+    let partition = partition(&flat, bucket, target, variant);
     fired.extend(partition.fired);
     (Module { bucket: Some(bucket), ..Module::outlined(&flat, &partition.kernels) }, partition.ns)
 }
 
 /// The cheapest partition of a function that makes no calls.
-pub fn partition(function: &Function, bucket: Bucket, target: &Target) -> Partition {
+pub fn partition(function: &Function, bucket: Bucket, target: &Target, variant: Variant) -> Partition {
     // A reduction in an epilogue saves a kernel but needs wide tiles, which may leave cores idle. Only the
     // whole partition shows which matters more, so try a cap at each group size that occurs.
     let groups = function.nodes().filter_map(|(_, node)| match node.op {
-        Op::Reduce { group, .. } if group <= MAX_TILE_SPAN => Some(group),
+        Op::Reduce { group, .. } if group <= MAX_TILE_SPAN && variant.allows(Rule::ReduceInEpilogue) => {
+            Some(group)
+        }
         _ => None,
     });
     let partition = |widest_group| {
         let epilogues = Epilogues::grow(function, widest_group);
-        Fuser::new(Costs { function, bucket, target }, &epilogues).finish()
+        Fuser::new(Costs { function, bucket, target }, variant, &epilogues).finish()
     };
     let others = groups.collect::<BTreeSet<usize>>().into_iter().map(partition);
-    others.fold(partition(0), |best, other| if other.ns < best.ns { other } else { best })
+    others.fold(partition(0), |best, other| if other.price < best.price { other } else { best })
 }
 
 struct Fuser<'a> {
     function: &'a Function,
     costs: Costs<'a>,
+    variant: Variant,
     epilogues: &'a Epilogues,
     /// Loose nodes that are in no kernel yet.
     unplaced: BTreeSet<Value>,
@@ -57,20 +68,31 @@ struct Fuser<'a> {
 }
 
 impl<'a> Fuser<'a> {
-    fn new(costs: Costs<'a>, epilogues: &'a Epilogues) -> Self {
-        let partition = Partition { kernels: Vec::new(), ns: 0.0, fired: epilogues.fired.clone() };
-        Self { function: costs.function, costs, epilogues, unplaced: epilogues.loose.clone(), partition }
+    fn new(costs: Costs<'a>, variant: Variant, epilogues: &'a Epilogues) -> Self {
+        let partition =
+            Partition { kernels: Vec::new(), ns: 0.0, price: 0.0, fired: epilogues.fired.clone() };
+        Self {
+            function: costs.function,
+            costs,
+            variant,
+            epilogues,
+            unplaced: epilogues.loose.clone(),
+            partition,
+        }
     }
 
     fn finish(mut self) -> Partition {
+        let penalty_ns = self.variant.kernel_penalty_ns();
         for (index, anchored) in self.epilogues.anchored.iter().enumerate() {
             let needed = self.unplaced_ancestors(&anchored.nodes);
             let joined: BTreeSet<Value> = anchored.nodes.union(&needed).copied().collect();
             let apart_ns = || {
-                let loops = self.by_extent(&needed).map(|nodes| self.costs.kernel_ns(&nodes, None));
+                let loops =
+                    self.by_extent(&needed).map(|nodes| self.costs.kernel_ns(&nodes, None) + penalty_ns);
                 loops.sum::<f64>() + self.costs.kernel_ns(&anchored.nodes, Some(anchored))
             };
-            match self.rule_for_joining(anchored, &needed, &joined) {
+            let rule = self.rule_for_joining(anchored, &needed, &joined);
+            match rule.filter(|&rule| self.variant.allows(rule)) {
                 Some(rule) if self.costs.kernel_ns(&joined, Some(anchored)) < apart_ns() => {
                     self.partition.fired.insert(rule);
                     self.emit(joined, Some(anchored));
@@ -82,7 +104,8 @@ impl<'a> Fuser<'a> {
             }
         }
         self.emit_loops(&self.unplaced.clone());
-        self.partition
+        let price = self.partition.ns + penalty_ns * self.partition.kernels.len() as f64;
+        Partition { price, ..self.partition }
     }
 
     fn unplaced_ancestors(&self, nodes: &BTreeSet<Value>) -> BTreeSet<Value> {

@@ -5,11 +5,11 @@
 //! That is the more exact, and leaves a norm free to fuse.
 
 use ingot_ir::fused::MAX_PROLOGUE_ROWS;
-use ingot_ir::{Binary, Bucket, DType, Function, Module, Node, Op, Target, Value};
+use ingot_ir::{Binary, Bucket, DType, Function, Module, Node, Op, Value};
 
 use crate::{Fired, Rule};
 
-pub fn settle(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) -> Module {
+pub fn settle(module: &Module, bucket: Bucket, multiplies_fp8: bool, fired: &mut Fired) -> Module {
     module.map(|function| {
         let settled = function.rebuild(|new, _, node| {
             let Some(Quantised { exact, codes, scale }) = Quantised::input_of(new, &node) else {
@@ -17,7 +17,7 @@ pub fn settle(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fire
             };
             let weight = node.operands[1];
             let has_many_rows = bucket.rows(node.ty.rows) > MAX_PROLOGUE_ROWS;
-            if target.multiplies_fp8() && has_many_rows && new[weight].ty.dtype == DType::E4M3 {
+            if multiplies_fp8 && has_many_rows && new[weight].ty.dtype == DType::E4M3 {
                 fired.insert(Rule::MultiplyInFp8);
                 let product = new.push(Op::Linear, &[codes, weight], node.ty);
                 new.push(Op::Binary(Binary::Mul), &[product, scale], node.ty)

@@ -15,7 +15,7 @@ use itertools::Itertools;
 
 use self::alternatives::{Alternatives, Selection};
 use self::rules::Term;
-use crate::{Fired, fuse};
+use crate::{Fired, Rule, Variant, fuse};
 
 /// A rewrite changes rounding, so it has to gain more than the cost model's own rounding does.
 const LEAST_GAIN_NS: f64 = 10.0;
@@ -35,11 +35,18 @@ pub struct Form {
     pub is_chosen: bool,
 }
 
-pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) -> (Module, Vec<Form>) {
-    let price = |module: &Module| {
-        fuse::partition(&shortened(module).inlined().without_dead_code(), bucket, target).ns
+pub fn run(
+    module: &Module,
+    bucket: Bucket,
+    target: &Target,
+    variant: Variant,
+    fired: &mut Fired,
+) -> (Module, Vec<Form>) {
+    let fused = |module: &Module| {
+        fuse::partition(&shortened(module).inlined().without_dead_code(), bucket, target, variant)
     };
-    let module = &fp8::settle(module, bucket, target, fired);
+    let multiplies_fp8 = target.multiplies_fp8() && variant.allows(Rule::MultiplyInFp8);
+    let module = &fp8::settle(module, bucket, multiplies_fp8, fired);
     let (mut best, mut forms) = (module.clone(), Vec::new());
     for (index, function) in module.functions.iter().chain([&module.main]).enumerate() {
         let alternatives = Alternatives::new(function);
@@ -49,14 +56,16 @@ pub fn run(module: &Module, bucket: Bucket, target: &Target, fired: &mut Fired) 
                 alternatives.extract(selection);
             candidate
         };
-        let mut prices = BTreeMap::new();
-        let selection = descend(&alternatives.choices().collect_vec(), |selection| {
-            *prices.entry(selection.clone()).or_insert_with(|| price(&with(selection)))
+        let mut partitions = BTreeMap::new();
+        let choices =
+            alternatives.choices().filter(|(_, term)| variant.allows(Alternatives::rule_behind(term)));
+        let selection = descend(&choices.collect_vec(), |selection| {
+            partitions.entry(selection.clone()).or_insert_with(|| fused(&with(selection))).price
         });
-        forms.extend(prices.iter().map(|(candidate, &ns)| Form {
+        forms.extend(partitions.iter().map(|(candidate, partition)| Form {
             function: if index < module.functions.len() { format!("@f{index}") } else { "@main".into() },
             rewrites: alternatives.describe(candidate),
-            ns,
+            ns: partition.ns,
             is_chosen: *candidate == selection,
         }));
         if !selection.is_empty() {

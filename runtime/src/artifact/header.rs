@@ -45,9 +45,9 @@ pub struct Settings {
     /// The names of the passes that are switched off.
     #[serde(default)]
     pub without: BTreeSet<String>,
-    /// The tilings that tuning chose, by matmul.
-    #[serde(default)]
-    pub tilings: BTreeMap<String, String>,
+    /// What tuning chose: a tiling for a matmul, and fusions or an attention kernel for a bucket.
+    #[serde(default, rename = "tilings")]
+    pub tuned: BTreeMap<String, String>,
     /// Whether wide weights become FP8 as they load.
     #[serde(default)]
     pub fp8_on_load: bool,

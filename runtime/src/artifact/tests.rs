@@ -18,7 +18,7 @@ fn artifact(graph: &str, launch_ns: f32) -> Artifact {
         cudagraph_capture_sizes: vec![],
         mixed_sizes: vec![],
         without: [].into(),
-        tilings: [].into(),
+        tuned: [].into(),
         fp8_on_load: false,
         fp8_cache: false,
         numerics: Default::default(),

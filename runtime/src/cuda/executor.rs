@@ -56,6 +56,8 @@ pub enum Role {
     Target,
     /// They are one rank's part of the target's.
     Rank(Link),
+    /// They compare code, which may need this much memory. See [`CudaExecutor::replace_code`].
+    Trial(Footprint),
     /// They have no edits or masks, and this many of them may be unfinished on the target's stream.
     Draft {
         stream: Arc<CudaStream>,
@@ -119,11 +121,13 @@ impl CudaExecutor {
         weights.check(&plan.weights)?;
         let layouts = layouts(plan, code);
         let sizes = Footprint::new(plan, code, pool.context);
-        let buckets = plan.buckets();
-        let most_outputs = buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
+        let sizes = if let Role::Trial(room) = role { sizes.max(room) } else { sizes };
+        let (buckets, most_outputs) = (plan.buckets(), sizes.most_outputs());
 
         let (stream, steps, description_bytes) = match &role {
-            Role::Target | Role::Rank(_) => (gpu.context.new_stream()?, STEPS_IN_FLIGHT, sizes.step_buffer),
+            Role::Target | Role::Rank(_) | Role::Trial(_) => {
+                (gpu.context.new_stream()?, STEPS_IN_FLIGHT, sizes.step_buffer)
+            }
             Role::Draft { stream, steps } => {
                 let bytes = layouts.iter().map(|(layout, _)| layout.most_unedited_bytes(pool.context));
                 (stream.clone(), *steps, bytes.max().unwrap_or(0))
@@ -251,10 +255,11 @@ impl CudaExecutor {
         self.residents.arena.fill(0xff, &self.stream)
     }
 
-    /// Swaps in other kernels for some of the first plan's schedules, to compare tilings without reloading.
+    /// Swaps in other schedules and kernels, to compare them without reloading.
     ///
     /// # Safety
-    /// `plan` must be the first plan less some schedules or their last calls, and `code` must differ only in its tilings.
+    /// `plan` must have the first plan's weights and caches, and with `code` it must need no more than the first
+    /// [`Footprint`], or that of [`Role::Trial`].
     pub unsafe fn replace_code(
         &mut self,
         plan: &Plan,

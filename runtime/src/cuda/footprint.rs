@@ -20,7 +20,7 @@ const BLOCK_BYTES: usize = 2 << 20;
 const MOST_ROWS: usize = i32::MAX as usize;
 
 /// The bytes of each allocation but the KV pool's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Footprint {
     pub weights: usize,
     pub arena: usize,
@@ -51,6 +51,24 @@ impl Footprint {
             counters: size_of::<u32>() * code.counters,
             timeline: size_of::<u64>() * launches.max().unwrap_or(0),
         }
+    }
+
+    /// Enough for either.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            weights: self.weights.max(other.weights),
+            arena: self.arena.max(other.arena),
+            step_buffer: self.step_buffer.max(other.step_buffer),
+            sampled: self.sampled.max(other.sampled),
+            scratch: self.scratch.max(other.scratch),
+            mailbox: self.mailbox.max(other.mailbox),
+            counters: self.counters.max(other.counters),
+            timeline: self.timeline.max(other.timeline),
+        }
+    }
+
+    pub(super) fn most_outputs(&self) -> usize {
+        self.sampled / size_of::<u32>()
     }
 
     /// All of it, in the driver's blocks. The small allocations share one.

@@ -1,8 +1,10 @@
 //! Whole plans, run on the CPU.
 
 use ingot_ir::plan::Place;
-use ingot_ir::{Bucket, DType, Module, Plan, Target};
-use ingot_passes::{Fired, Options, Pass, Rule, compile_noting, compile_without, default_buckets};
+use ingot_ir::{Bucket, DType, Module, Numerics, Plan, Target};
+use ingot_passes::{
+    Fired, Options, Pass, Rule, Variant, compile, compile_noting, compile_without, default_buckets,
+};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
@@ -79,6 +81,35 @@ fn without_rewriting_results_stay_right_and_the_plan_costs_more() {
             "{with:?} against {without:?}"
         );
     }
+}
+
+#[test]
+fn every_variant_stays_right_and_changes_some_plan() {
+    let (script, mut changed) = (Script::short(), Vec::new());
+    let models: [&dyn Fn(DType) -> Module; 3] = [
+        &|dtype| Decoder::small(Style::HeadNorms).trace(dtype),
+        &|dtype| Decoder::small(Style::Biased).trace(dtype),
+        &|dtype| random::model(random::QUANTISED + 1, dtype),
+    ];
+    for (model, launch_ns) in models.into_iter().cartesian_product([100.0, hopper().launch_ns]) {
+        let (module, reference) = (model(DType::BF16), Reference::interpreted(&script, model, DType::BF16));
+        let plan = |variant, numerics| {
+            let usual = Options::new(Target { launch_ns, ..hopper() }, Script::short_buckets());
+            compile(&module, &Options { variants: vec![variant; usual.buckets.len()], numerics, ..usual })
+                .unwrap()
+        };
+        let [usual, invariant] =
+            [Numerics::Fast, Numerics::BatchInvariant].map(|it| plan(Variant::Usual, it));
+        for variant in Variant::ALL {
+            let varied = plan(variant, Numerics::Fast);
+            if varied.kernels != usual.kernels {
+                reference.check(&script.run_on_cpu(varied, weights()), &variant.to_string());
+                assert!(plan(variant, Numerics::BatchInvariant) == invariant, "{variant}");
+                changed.push(variant);
+            }
+        }
+    }
+    assert_eq!(Variant::ALL.into_iter().filter(|it| !changed.contains(it)).collect_vec(), [Variant::Usual]);
 }
 
 #[test]
