@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use anyhow::Result;
-use ingot_ir::{Bucket, Function, Numerics, Op, Target};
+use ingot_ir::{Bucket, Function, Numerics, Target};
 
 use crate::attention::Attention;
 
@@ -25,8 +25,7 @@ pub fn attention_kernels(
     numerics: Numerics,
     target: &Target,
 ) -> Result<Vec<AttentionKernel>> {
-    let anchor = kernel.anchor().filter(|&anchor| matches!(kernel[anchor].op, Op::Attention { .. }));
-    anchor.map_or(Ok(Vec::new()), |anchor| {
+    kernel.attention().map_or(Ok(Vec::new()), |anchor| {
         Ok(Attention::new(kernel, anchor, bucket, numerics, target)?.kernels())
     })
 }

@@ -186,6 +186,11 @@ impl Function {
         self.values().find(|&value| self[value].op.is_anchor())
     }
 
+    /// The anchor, if that is attention.
+    pub fn attention(&self) -> Option<Value> {
+        self.anchor().filter(|&anchor| matches!(self[anchor].op, Op::Attention { .. }))
+    }
+
     /// The rows that a fused kernel runs over.
     pub fn extent(&self) -> Rows {
         let is_per_output = self.results.iter().any(|&result| self[result].ty.rows == Rows::Outputs);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ingot_codegen::{Builder, Generated, Nvrtc};
 use ingot_ir::launch::DeviceCode;
 use ingot_ir::plan::PAGE_TOKENS;
-use ingot_ir::{Bucket, Op, Plan, Target};
+use ingot_ir::{Bucket, Plan, Target};
 use ingot_models::Weights;
 use ingot_passes::Variant;
 use ingot_runtime::bench;
@@ -133,8 +133,7 @@ impl<'a> Bench<'a> {
     fn agrees(&mut self, plan: &Plan, code: &DeviceCode, index: usize) -> Result<bool> {
         let (mut start, call) = (plan.clone(), &plan.schedules[0].calls[index]);
         start.schedules[0].calls.truncate(index + 1);
-        let attends =
-            plan.kernels[call.kernel].nodes().any(|(_, node)| matches!(node.op, Op::Attention { .. }));
+        let attends = plan.kernels[call.kernel].attention().is_some();
         let script = Script::new(plan, self.context, true, Some(if attends { CHECKED_CONTEXT } else { 0 }));
         let (weights, step) = (self.weights.clone(), script.full_step(0));
         let executor = self.load(&start, code)?;

@@ -3,12 +3,13 @@
 //! Each bucket gets two checks. A full step runs a few calls at a time, and each distinct kernel's results are
 //! compared with what the interpreter makes of the operands that it really had. That finds a wrong kernel. Then a
 //! short prompt runs through the whole bucket, and its logits are compared with the traced model's. That finds a
-//! wrong pass.
+//! wrong pass. On a GPU, decodes that share a prefix get the first check too, and the sampler has one of its own.
 
 mod kernel;
 mod reference;
 mod reproducer;
 mod routes;
+mod sampling;
 mod script;
 mod segments;
 mod subject;
@@ -69,8 +70,9 @@ pub struct Passed {
 pub struct Fault {
     pub bucket: Bucket,
     pub deviation: Deviation,
-    /// `None` if the kernels agree, but the logits do not.
+    /// `None` if the kernels agree, but the logits or the samples do not.
     pub kernel: Option<WrongKernel>,
+    pub is_in_sampling: bool,
 }
 
 #[derive(Debug)]
@@ -100,7 +102,7 @@ impl Subject {
     ) -> Result<Report> {
         refuse_ranks("`verify`", self.plan.ranks())?;
         let script = Script::new(&self.plan, self.context, self.code.is_some(), options.context);
-        let Segmented { plan, code, buckets, routing } =
+        let Segmented { plan, code, buckets, routing, sharing } =
             Segmented::new(self, script.filling_bucket, options.every_call);
         let executor = timed("loaded the model", || start(plan, code, script.pool()))?;
         let mut checker = Checker { subject: self, script: &script, executor };
@@ -116,7 +118,7 @@ impl Subject {
         }
         for (index, segments) in buckets.iter().enumerate() {
             let bucket = self.plan.schedules[index].bucket;
-            let check = || checker.kernels(&script.full_step(index), segments);
+            let check = || checker.bucket(index, segments, &sharing[index]);
             match timed(&format!("checked the kernels of {}", names::bucket(bucket)), check)? {
                 Ok(deviations) => report.buckets.push(Passed::new(bucket, deviations)),
                 Err(fault) => return Ok(Report { fault: Some(fault), ..report }),
@@ -142,6 +144,31 @@ impl Checker<'_> {
         self.executor.finish().map(drop)
     }
 
+    /// As [`Self::kernels`] for a full step and for one with a shared prefix, and then checks the sampler.
+    fn bucket(
+        &mut self,
+        index: usize,
+        segments: &[Segment],
+        sharing: &[Segment],
+    ) -> Result<Result<Vec<Deviation>, Fault>> {
+        let shared = self.script.shared_step(index).map(|step| (step, sharing));
+        let mut deviations = Vec::new();
+        for (step, segments) in [(self.script.full_step(index), segments)].into_iter().chain(shared) {
+            match self.kernels(&step, segments)? {
+                Ok(more) => deviations.extend(more),
+                fault => return Ok(fault),
+            }
+        }
+        if self.subject.code.is_some() {
+            let deviation = sampling::check(self.executor.as_mut(), &self.script.probe(index)[0])?;
+            if !deviation.is_allowed() {
+                let bucket = self.subject.plan.schedules[index].bucket;
+                return Ok(Err(Fault { bucket, deviation, kernel: None, is_in_sampling: true }));
+            }
+        }
+        Ok(Ok(deviations))
+    }
+
     /// Runs a step segment by segment, and returns how far off each checked call is.
     fn kernels(&mut self, step: &Step, segments: &[Segment]) -> Result<Result<Vec<Deviation>, Fault>> {
         let Subject { plan, weights, .. } = self.subject;
@@ -162,7 +189,12 @@ impl Checker<'_> {
                     has_finite_operands: finding.has_finite_operands,
                     reproducer: reproducer::module(plan, bucket, call),
                 };
-                return Ok(Err(Fault { bucket, deviation: finding.deviation, kernel: Some(wrong) }));
+                return Ok(Err(Fault {
+                    bucket,
+                    deviation: finding.deviation,
+                    kernel: Some(wrong),
+                    is_in_sampling: false,
+                }));
             }
             deviations.push(finding.deviation);
         }
@@ -220,7 +252,7 @@ impl Checker<'_> {
             if !deviation.is_allowed() {
                 let bucket = buckets[index].bucket;
                 buckets.truncate(index);
-                return Ok(Some(Fault { bucket, deviation, kernel: None }));
+                return Ok(Some(Fault { bucket, deviation, kernel: None, is_in_sampling: false }));
             }
             buckets[index].logits = Some(deviation);
         }
@@ -242,6 +274,14 @@ impl Passed {
 impl Display for Fault {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let (bucket, deviation) = (names::bucket(self.bucket), self.deviation);
+        if self.is_in_sampling {
+            write!(f, "the sampler of {bucket} differs from the CPU's, ")?;
+            return if deviation.error.is_finite() {
+                write!(f, "in a logprob by {deviation}")
+            } else {
+                write!(f, "in a token")
+            };
+        }
         let Some(WrongKernel { call, name, value, has_finite_operands, .. }) = &self.kernel else {
             return write!(
                 f,

@@ -17,6 +17,9 @@ const MOST_CPU_TOKENS: usize = 24;
 /// After its first, a mixed step's chunks have these lengths in turn.
 const CHUNKS: [usize; 3] = [1, 5, 150];
 
+/// Enough decodes for a GPU to read their prefix once.
+const SHARING_DECODES: usize = 6;
+
 /// The interpreter takes about a second for each token and billion weights.
 const PROBE_TOKENS: usize = 3;
 
@@ -49,7 +52,10 @@ impl<'a> Script<'a> {
 
     /// Just large enough, and poisoned so that a read of unwritten memory shows.
     pub fn pool(&self) -> PoolOptions {
-        let used = (0..self.plan.schedules.len()).flat_map(|bucket| self.full_step(bucket).pages);
+        let used = (0..self.plan.schedules.len())
+            .flat_map(|bucket| [Some(self.full_step(bucket)), self.shared_step(bucket)])
+            .flatten()
+            .flat_map(|step| step.pages);
         let pages = used.fold(self.probe_page(), u32::max) as usize + 1;
         let bytes = Some(pages * self.plan.page_bytes().max(1));
         PoolOptions { context: self.context, bytes, gpu_memory_utilization: 1.0, poison: true }
@@ -92,6 +98,16 @@ impl<'a> Script<'a> {
             }
         }
         with_outputs(step, caps.outputs)
+    }
+
+    /// Decodes that all continue the history's full pages. `None` if it has none.
+    pub fn shared_step(&self, bucket: usize) -> Option<Step> {
+        let (shared, mut step) = (self.history / PAGE_TOKENS, Step { bucket, ..Step::default() });
+        let (start, mut free_pages) = (shared * PAGE_TOKENS, self.probe_page() + 1..);
+        for sequence in 0..self.plan.schedules[bucket].bucket.outputs.min(SHARING_DECODES) {
+            self.add_chunk(&mut step, sequence, start..start + 1, (0..).take(shared).chain(&mut free_pages));
+        }
+        (shared > 0).then(|| with_outputs(step, SHARING_DECODES))
     }
 
     /// The steps that take one sequence from its start, each with up to `outputs` outputs.

@@ -25,14 +25,17 @@ pub struct Segmented {
     pub buckets: Vec<Vec<Segment>>,
     /// The same schedules, cut after each call that chooses experts.
     pub routing: Vec<Vec<Segment>>,
+    /// Those that can read a shared prefix once, cut after attention, and made to do so however little it saves.
+    pub sharing: Vec<Vec<Segment>>,
 }
 
 impl Segmented {
     /// A kernel that several schedules share is checked in `first`, or else in the earliest.
     pub fn new(subject: &Subject, first: usize, every_call: bool) -> Self {
         let count = subject.plan.schedules.len();
-        let [buckets, routing] = [(); 2].map(|()| (0..count).map(|_| Vec::new()).collect());
-        let mut segmented = Self { plan: subject.plan.clone(), code: subject.code.clone(), buckets, routing };
+        let [buckets, routing, sharing] = [(); 3].map(|()| (0..count).map(|_| Vec::new()).collect());
+        let mut segmented =
+            Self { plan: subject.plan.clone(), code: subject.code.clone(), buckets, routing, sharing };
         // A step whose sequences share a prefix would move to another schedule.
         for code in segmented.code.iter_mut().flat_map(|code| &mut code.schedules) {
             code.attention.least_shared_tokens = None;
@@ -53,8 +56,31 @@ impl Segmented {
             segmented.buckets[index] = segmented.cut(index, &checked);
             let routers = calls.iter().positions(|call| routes::made_by(&subject.plan, call).is_some());
             segmented.routing[index] = segmented.cut(index, &routers.collect_vec());
+            segmented.sharing[index] = segmented.cut_for_sharing(subject, index, every_call);
         }
         segmented
+    }
+
+    fn cut_for_sharing(&mut self, subject: &Subject, index: usize, every_call: bool) -> Vec<Segment> {
+        if subject
+            .code
+            .as_ref()
+            .is_none_or(|code| code.schedules[index].attention.least_shared_tokens.is_none())
+        {
+            return Vec::new();
+        }
+        let calls = subject.plan.schedules[index].calls.iter().enumerate();
+        let distinct = calls.unique_by(|&(place, call)| (call.kernel, every_call.then_some(place)));
+        let checked = distinct
+            .filter(|(_, call)| subject.plan.kernels[call.kernel].attention().is_some())
+            .map(|(place, _)| place);
+        let segments = self.cut(index, &checked.collect_vec());
+        if let Some(code) = &mut self.code {
+            segments
+                .iter()
+                .for_each(|it| code.schedules[it.schedule].attention.least_shared_tokens = Some(0));
+        }
+        segments
     }
 
     fn cut(&mut self, index: usize, checked: &[usize]) -> Vec<Segment> {

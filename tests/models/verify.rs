@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use ingot::codegen::Nvrtc;
-use ingot::ir::{Function, Plan};
+use ingot::codegen::{BEST, Builder, Nvrtc, generate};
+use ingot::ir::{Function, Plan, Target};
 use ingot::runtime::artifact::Artifact;
 use ingot::runtime::cpu::CpuExecutor;
 use ingot::verify::{Fault, Subject, VerifyOptions};
@@ -149,4 +149,33 @@ fn on_a_gpu_the_kernels_agree_and_a_planted_cubin_is_named() {
     artifact.write(&sandbox.path("model.ingot")).unwrap();
     sandbox.refuses("verify model.ingot", "model.layers.0.mlp.{gate_proj,up_proj}");
     sandbox.run("verify wrong-kernel.ir --context 2").prints(AGREES);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_a_wrong_sampler_or_shared_prefix_is_found() {
+    let sandbox = Sandbox::with("tiny-llama").with_gpu();
+    sandbox.run("compile model --max-num-batched-tokens 16 --max-num-seqs 4 --cudagraph-capture-sizes 4 -o model.ingot");
+    sandbox.run("verify model.ingot --context 130").prints(AGREES);
+
+    let artifact = Artifact::read(&sandbox.path("model.ingot"), BUILD).unwrap();
+    let (target, nvrtc): (Target, _) =
+        (artifact.header.settings.target.parse().unwrap(), Nvrtc::find(&ingot::cache_dir()).unwrap());
+    let mut builder = Builder::new(&nvrtc, target.sm.unwrap());
+    let mut write = |generated| {
+        let code = builder.build(vec![generated]).unwrap().pop();
+        Artifact { code, ..artifact.clone() }.write(&sandbox.path("wrong.ingot")).unwrap();
+    };
+
+    // A prefill kernel takes this logarithm only to pass a shared prefix's weight on.
+    let mut generated = generate(&artifact.plan, &target, BEST).unwrap();
+    let prefills = generated.sources.iter_mut().filter(|source| source.contains("prefill_attention"));
+    prefills.for_each(|source| source.insert_str(0, "#define __log2f(mass) -99.0f\n"));
+    write(generated);
+    sandbox.run("verify wrong.ingot --context 70").prints(AGREES);
+    sandbox.refuses("verify wrong.ingot --context 130", "`attention`");
+
+    let half = Plan { vocabulary: artifact.plan.vocabulary / 2, ..artifact.plan.clone() };
+    write(generate(&half, &target, BEST).unwrap());
+    sandbox.refuses("verify wrong.ingot --context 2", "the sampler of decode:4 differs");
 }

@@ -34,7 +34,7 @@ fn model(dtype: DType, (head, heads): (usize, usize)) -> Module {
 
 fn fused(shape: (usize, usize), target: Target, buckets: Vec<Bucket>) -> Plan {
     let plan = plan(&model(DType::BF16, shape), target, buckets);
-    for kernel in plan.kernels.iter().filter(|kernel| kernel.to_string().contains("attention")) {
+    for kernel in plan.kernels.iter().filter(|kernel| kernel.attention().is_some()) {
         let stored = Vec::from_iter(kernel.results.iter().map(|&result| kernel[result].ty.dtype));
         assert_eq!(stored, [DType::E4M3, DType::E2M1], "{kernel}");
     }
