@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use ingot::codegen::{BEST, Tiled};
+use ingot::ir::{Bucket, Numerics};
 use ingot::models::read_json;
 use ingot::runtime::artifact::{Artifact, Header, digest};
 use ingot::runtime::cuda::Gpu;
@@ -14,39 +16,42 @@ use crate::{FIXTURES, HIT, Sandbox};
 /// Few kernels, so that they compile quickly.
 const SMALL: &str = "--max-num-batched-tokens 1";
 const TABLES: [&str; 3] = ["matmuls", "fusions", "attentions"];
-const FASTER: &str = "stream warps=4 tile=1x32 stages=1 resident=5 sharers=1";
 
 /// A tuning with only tilings, as it would be exported for the sandbox's model, in which the LM head of `decode:1` gains.
-fn exported(sandbox: &Sandbox) -> Value {
+/// The winner comes with it: the least promising tiling, which nothing else would choose.
+fn exported(sandbox: &Sandbox) -> (Value, String) {
     sandbox.run(&format!("compile model {SMALL} --target sm_80 -o usual.ingot"));
     let artifact = Artifact::read(&sandbox.path("usual.ingot"), ingot::BUILD).unwrap();
     let head = &artifact.plan.kernels[artifact.plan.schedules[0].calls.last().unwrap().kernel];
+    let tiled = Tiled::new(head, Bucket::decode(1), Numerics::Fast, &"sm_80".parse().unwrap(), BEST);
+    let faster = tiled.unwrap().unwrap().tilings.last().unwrap().to_string();
     let timed = |step_ns: u64| json!({"timed": {"step_ns": step_ns, "usual_step_ns": 1000}});
-    json!({
+    let tuning = json!({
         "version": 1,
         "card": "NVIDIA A100",
         "target": "sm_80",
         "graph": artifact.header.inputs["graph"],
         "matmuls": {
-            format!("1x320x128-{:.8}", digest(&head.to_string())): {"a": timed(950), FASTER: timed(900), "b": "wrong"},
+            format!("1x320x128-{:.8}", digest(&head.to_string())): {"a": timed(950), &faster: timed(900), "b": "wrong"},
             "within noise": {"a": timed(999)},
         },
-    })
+    });
+    (tuning, faster)
 }
 
 #[test]
 fn an_exported_tuning_needs_no_gpu_and_stays_in_the_artifact() {
     let sandbox = Sandbox::with("tiny-llama");
     sandbox.lend_nvrtc();
-    let tuning = exported(&sandbox);
+    let (tuning, faster) = exported(&sandbox);
     fs::write(sandbox.path("tuning.json"), tuning.to_string()).unwrap();
-    assert!(!sandbox.run("explain usual.ingot").stdout.contains(FASTER));
+    assert!(!sandbox.run("explain usual.ingot").stdout.contains(&faster));
 
     sandbox.run("compile usual.ingot --tuning tuning.json -o tuned.ingot").logs("miss (tuning changed)");
     sandbox.run("compile tuned.ingot -o again.ingot").logs(HIT);
-    sandbox.run("explain again.ingot").prints(FASTER);
+    sandbox.run("explain again.ingot").prints(&faster);
     let tilings = |name| Header::read(&sandbox.path(name)).unwrap().settings.tuned;
-    assert!(tilings("again.ingot").values().eq([FASTER]));
+    assert!(tilings("again.ingot").values().eq([&faster]));
     sandbox.run("compile tuned.ingot --target cpu -o cpu.ingot");
     assert!(tilings("cpu.ingot").is_empty());
 
@@ -79,7 +84,7 @@ fn a_file_from_before_fusions_were_tuned_opens_whole() {
 fn tuned_fusions_and_attention_kernels_reach_the_artifact() {
     let sandbox = Sandbox::with("tiny-llama");
     sandbox.lend_nvrtc();
-    let (mut tuning, wins) = (exported(&sandbox), json!({"timed": {"step_ns": 1, "usual_step_ns": 2}}));
+    let (mut tuning, wins) = (exported(&sandbox).0, json!({"timed": {"step_ns": 1, "usual_step_ns": 2}}));
     tuning["fusions"] = json!({"fusion of decode:1": {"without defer-row-scale": wins}, "fusion of mixed:1": {"unknown": wins}});
     tuning["attentions"] = json!({"attention of decode:1": {"decode warps=6": wins}});
     fs::write(sandbox.path("tuning.json"), tuning.to_string()).unwrap();
