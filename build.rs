@@ -8,7 +8,8 @@ const COMPILER: [&str; 5] = ["ir/src", "passes/src", "codegen/src", "kernels", "
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    for path in COMPILER {
+    // A packaged crate has only the lock file. Its compiler is a release, which the version identifies.
+    for path in COMPILER.into_iter().filter(|path| Path::new(path).exists()) {
         println!("cargo::rerun-if-changed={path}");
         hash_tree(Path::new(path), &mut hasher)?;
     }
