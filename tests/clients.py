@@ -1,26 +1,18 @@
 #!/usr/bin/env python3
 """Drive `ingot serve` on loopback with the real `openai` and `prometheus_client` packages.
 
-Run it from a built checkout: `python tests/clients.py`. INGOT names another binary.
+Run it from a built checkout: `python tests/clients.py`.
 """
 
 import json
-import os
-import subprocess
-import threading
 import unittest
-import urllib.request
-from pathlib import Path
 from typing import Any, Literal
 
 import openai
 import pydantic
-from prometheus_client.parser import text_string_to_metric_families
+from replica import KEY, Replica, serving
 
-ROOT = Path(__file__).resolve().parent.parent
-KEY = "secret"
-FLAGS = f"""--port 0 --device cpu --kv-cache-memory-bytes 64M --served-model-name tiny --api-key {KEY}
-            --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"""
+FLAGS = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
 CHAT: dict[str, Any] = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 300}
 
 
@@ -35,20 +27,14 @@ def saying(text: str) -> dict[str, Any]:
 
 
 class Clients(unittest.TestCase):
-    url: str
+    server: Replica
     client: openai.OpenAI
 
     @classmethod
     def setUpClass(cls) -> None:
-        binary = os.environ.get("INGOT", str(ROOT / "target/debug/ingot"))
-        command = [binary, "serve", str(ROOT / "tests/fixtures/tiny-qwen3"), *FLAGS.split()]
-        server = cls.enterClassContext(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-        cls.addClassCleanup(server.terminate)
-        assert server.stderr
-        cls.url = next(line.split()[-1] for line in server.stderr if "listening on" in line)
-        threading.Thread(target=server.stderr.read, daemon=True).start()
+        cls.server = cls.enterClassContext(serving(*FLAGS.split()))
         cls.client = cls.enterClassContext(
-            openai.OpenAI(base_url=f"{cls.url}/v1", api_key=KEY, max_retries=0)
+            openai.OpenAI(base_url=f"{cls.server.url}/v1", api_key=KEY, max_retries=0)
         )
 
     def test_models(self) -> None:
@@ -129,10 +115,7 @@ class Clients(unittest.TestCase):
 
     def test_metrics(self) -> None:
         self.client.completions.create(model="tiny", prompt="Hi")
-        with urllib.request.urlopen(f"{self.url}/metrics") as reply:
-            families = {
-                family.name: family for family in text_string_to_metric_families(reply.read().decode())
-            }
+        families = self.server.metrics()
         kinds = {
             "vllm:num_requests_waiting": "gauge",
             "vllm:generation_tokens": "counter",
