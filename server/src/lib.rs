@@ -27,3 +27,6 @@ pub use options::{ReasoningFormat, SchedulingPolicy, ServiceOptions, ToolFormat}
 pub use sampling::SamplingParams;
 pub use service::{Prompt, Service};
 pub use text::ModelText;
+// For the fuzzer.
+#[doc(hidden)]
+pub use text::ToolCallSplitter;
