@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::num::NonZero;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use ingot_ir::{DType, Module, Node, Op, Tracer};
 use serde::Serialize;
 use serde_json::Value;
@@ -98,7 +98,21 @@ impl Config {
 
     fn trace_as_it_is(&self, dtype: DType) -> Result<Module> {
         let tracer = Tracer::new(dtype);
-        tracer.finish((self.family.model)(&Scope::root(&tracer, self))?)
+        let logits = (self.family.model)(&Scope::root(&tracer, self))?;
+        tracer.finish(logits).map_err(|error| self.unpackable_width().unwrap_or(error))
+    }
+
+    /// The verifier refuses rows of 4-bit codes that do not fill their words, but knows nothing of the config.
+    fn unpackable_width(&self) -> Option<Error> {
+        let widths = [
+            ("`hidden_size`", self.hidden_size),
+            ("`num_attention_heads` times `head_dim`", self.num_attention_heads * self.head_dim),
+            ("`moe_intermediate_size`", self.fields.get("moe_intermediate_size").ok()?.unwrap_or(0)),
+            ("`intermediate_size`", self.intermediate_size),
+        ];
+        let (key, width) = widths.into_iter().find(|(_, width)| !width.is_multiple_of(8))?;
+        (self.quantisation.has_four_bits())
+            .then(|| anyhow!("{key} is {width}, but 4-bit weights need a multiple of 8"))
     }
 
     fn parse(fields: Fields, families: &[&'static Family]) -> Result<Self> {

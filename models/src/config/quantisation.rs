@@ -85,6 +85,10 @@ impl Quantisation {
         self.schemes.iter().any(|(_, scheme)| matches!(scheme.weights, Storage::Int4 { scattered: true, .. }))
     }
 
+    pub(super) fn has_four_bits(&self) -> bool {
+        self.schemes.iter().any(|(_, scheme)| matches!(scheme.weights, Storage::Int4 { .. }))
+    }
+
     pub fn has_weights(&self) -> bool {
         !self.schemes.is_empty()
     }

@@ -117,3 +117,17 @@ fn layouts_that_we_lack_are_refused_by_name() {
     let gpt2 = parse("GPT2LMHeadModel", json!({"quantization_config": {"quant_method": "awq"}})).unwrap();
     assert!(gpt2.trace(DType::F16).unwrap_err().to_string().contains("none of the projections"));
 }
+
+#[test]
+fn a_width_that_four_bit_codes_cannot_fill_is_named() {
+    for (mut changes, cause) in [
+        (json!({"intermediate_size": 100}), "`intermediate_size` is 100, but 4-bit"),
+        (json!({"hidden_size": 68, "head_dim": 16}), "`hidden_size` is 68, but 4-bit"),
+        (json!({"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 6}), "`head_dim` is 12, but"),
+    ] {
+        changes["quantization_config"] = json!({"quant_method": "awq"});
+        assert_refused(LLAMA, changes, cause);
+    }
+    let spared = json!({"quant_method": "awq", "modules_to_not_convert": ["down_proj"]});
+    llama(json!({"intermediate_size": 100, "quantization_config": spared}));
+}
