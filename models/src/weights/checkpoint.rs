@@ -10,6 +10,7 @@ use ingot_ir::plan::Part;
 use rayon::prelude::*;
 
 use super::files::stored_tensors;
+use super::groups::{self, Groups};
 use super::stored::Stored;
 use super::viewed::Viewed;
 use super::{View, stacked};
@@ -19,8 +20,6 @@ const GPT2_EMBEDDINGS: &str = "wte.weight";
 const HEAD: &str = "lm_head.weight";
 
 const WRAPPERS: [&str; 4] = ["model.", "language_model.", "transformer.", "decoder."];
-
-const GROUPS: [&str; 2] = ["g_idx", "weight_g_idx"];
 
 /// Mixtral's modules, and what transformers 5 calls them.
 const RENAMED: [(&str, &str); 4] = [
@@ -49,6 +48,8 @@ const VISION_PREFIXES: [&str; 4] = ["vision_tower.", "vision_model.", "visual.",
 pub struct Checkpoint {
     /// By [`key`].
     tensors: BTreeMap<String, Stored>,
+    /// By the key of their module.
+    groups: BTreeMap<String, Groups>,
     has_own_head: OnceLock<bool>,
 }
 
@@ -61,16 +62,18 @@ impl Checkpoint {
                 bail!("the checkpoint has both `{}` and `{name}`, which name the same weight", twin.name);
             }
         }
-        Ok(Self { tensors, has_own_head: OnceLock::new() })
+        let groups = tensors.iter().filter(|(name, _)| groups::NAMES.contains(&leaf(name)));
+        let groups = groups.map(|(name, tensor)| (parent(name).to_owned(), Groups::new(tensor))).collect();
+        Ok(Self { tensors, groups, has_own_head: OnceLock::new() })
     }
 
     /// The tensor for a part with rows of type `ty`. Only a cache's scale may have none.
     pub fn find(&self, part: &Part, ty: Type) -> Result<Option<Viewed<'_>>> {
         let (full_name, view) = View::parse(&part.name);
         let name = &key(full_name);
-        let groups =
-            matches!(view, View::Sorted(_) | View::GroupOrder).then(|| self.groups(name)).transpose()?;
-        let viewed = |tensor| Viewed::new(tensor, view, part.rows, ty, groups);
+        let is_sorted = matches!(view, View::Sorted(_) | View::GroupOrder);
+        let order = is_sorted.then(|| self.groups(name)?.order(ty.cols)).transpose()?;
+        let viewed = |tensor| Viewed::new(tensor, view, part.rows, ty, order);
         if view == View::CacheScale {
             return self.cache_scale(name).map(viewed).transpose();
         }
@@ -82,8 +85,8 @@ impl Checkpoint {
     }
 
     /// The tensor beside this one that says which group each column is in.
-    fn groups(&self, name: &str) -> Result<&Stored> {
-        let found = GROUPS.iter().find_map(|leaf| self.tensors.get(&format!("{}.{leaf}", parent(name))));
+    fn groups(&self, name: &str) -> Result<&Groups> {
+        let found = self.groups.get(parent(name));
         found.with_context(|| format!("the checkpoint has no `g_idx` beside `{name}`"))
     }
 
@@ -96,7 +99,7 @@ impl Checkpoint {
     /// Projections of one input permute it once, by the groups of one of them, which is `wanted`. Returns the
     /// name of this tensor's own groups, if they are the same.
     fn shared_groups(&self, name: &str, wanted: &BTreeSet<String>) -> Result<String> {
-        let (own, outer) = (self.groups(name)?, parent(parent(name)));
+        let (own, outer) = (&self.groups(name)?.tensor, parent(parent(name)));
         let siblings = wanted.range(outer.to_owned()..).take_while(|other| other.starts_with(outer));
         let is_same = |other: &Stored| other.shape == own.shape && other.bytes() == own.bytes();
         ensure!(
@@ -125,9 +128,7 @@ impl Checkpoint {
             sorted.extend(matches!(view, View::Sorted(_)).then(|| key(name)));
             wanted.insert(key(name));
         }
-        let mut groups =
-            self.tensors.iter().filter(|(name, _)| GROUPS.iter().any(|leaf| name.ends_with(leaf)));
-        groups.try_for_each(|(name, tensor)| check_groups(tensor, self.group_count(parent(name))))?;
+        self.groups.iter().try_for_each(|(module, groups)| groups.check(self.group_count(module)))?;
         let shared: Vec<String> =
             sorted.iter().map(|name| self.shared_groups(name, &wanted)).collect::<Result<_>>()?;
         wanted.extend(shared);
@@ -162,6 +163,10 @@ fn parent(name: &str) -> &str {
     name.rsplit_once('.').map_or("", |(parent, _)| parent)
 }
 
+fn leaf(name: &str) -> &str {
+    name.rsplit_once('.').map_or(name, |(_, leaf)| leaf)
+}
+
 /// One spelling of a tensor's name.
 fn key(name: &str) -> String {
     RENAMED.iter().fold(unwrapped(name).to_owned(), |name, (old, new)| name.replace(old, new))
@@ -180,41 +185,19 @@ fn is_extra(name: &str) -> bool {
         || VISION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-fn group_of_each_column(tensor: &Stored) -> impl Iterator<Item = i32> {
-    tensor.bytes().as_chunks().0.iter().copied().map(i32::from_le_bytes)
-}
-
-/// Kernels take a column's group from its place, so all groups but the last must be full.
-fn check_groups(tensor: &Stored, count: Option<usize>) -> Result<()> {
-    // compressed-tensors marks an order that was never set with -1.
-    if group_of_each_column(tensor).all(|group| group == -1) {
-        return Ok(());
-    }
-    let (name, mut groups) = (&tensor.name, Vec::from_iter(group_of_each_column(tensor)));
-    groups.sort_unstable();
-    let size = groups.partition_point(|&group| group == 0).max(1);
-    let is_even = groups.chunks(size).zip(0..).all(|(columns, group)| columns.iter().all(|&it| it == group));
-    ensure!(is_even, "the groups in `{name}` differ in size");
-    ensure!(
-        count.is_none_or(|count| count == groups.len().div_ceil(size)),
-        "`{name}` has groups of {size}, which is not the config's `group_size`"
-    );
-    Ok(())
-}
-
 /// Quantisers also store tensors that their config implies. One that says something else would change results.
 fn check_neutral(tensor: &Stored) -> Result<()> {
     let (name, bytes) = (&tensor.name, tensor.bytes());
     let is_all = |value: u8| bytes.iter().all(|&byte| byte == value);
-    match name.rsplit('.').next().unwrap_or_default() {
+    match leaf(name) {
         "bias" | "input_zero_point" if is_all(0) => {}
         // The middle code is stored as 8, as 7, or as a signed 0, and not always as the config's label says.
         "qzeros" | "weight_zero_point" => ensure!(
             is_all(0x88) || is_all(0x77) || (is_all(0) && !name.ends_with("qzeros")),
             "the config says that quantisation is symmetric, but `{name}` says otherwise"
         ),
-        leaf if GROUPS.contains(&leaf) => ensure!(
-            group_of_each_column(tensor).is_sorted(),
+        leaf if groups::NAMES.contains(&leaf) => ensure!(
+            groups::of_each_column(tensor).is_sorted(),
             "`{name}` scatters its groups, although the config says that none does"
         ),
         _ => bail!("the model has no use for the checkpoint's tensor `{name}`"),

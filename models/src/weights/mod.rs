@@ -4,6 +4,7 @@ mod checkpoint;
 mod dummy;
 mod elements;
 mod files;
+mod groups;
 mod pickle;
 #[cfg(test)]
 mod quantised_tests;

@@ -1,5 +1,6 @@
 //! Reads a stored tensor through a view.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -14,24 +15,24 @@ pub struct Viewed<'a> {
     view: View,
     matrix: StoredMatrix<'a>,
     /// The stored column behind each column of packed codes.
-    columns: Vec<usize>,
+    columns: Cow<'a, [usize]>,
 }
 
 impl<'a> Viewed<'a> {
-    /// The view's result has `rows` rows of type `ty`. Its module has these `groups` if the view needs them.
+    /// The view's result has `rows` rows of type `ty`. A view that sorts columns takes this `order`.
     pub fn new(
         tensor: &'a Stored,
         view: View,
         rows: usize,
         ty: Type,
-        groups: Option<&Stored>,
+        order: Option<&'a [usize]>,
     ) -> Result<Self> {
         let (Type { dtype, cols, .. }, stored) = (ty, |rows, cols, dtype| tensor.matrix(rows, cols, dtype));
         let view = if let View::Sorted(packing) = view { View::Packed(packing) } else { view };
-        let columns = match (groups, view) {
-            (Some(groups), _) => group_order(groups, cols)?,
+        let columns = match (order, view) {
+            (Some(order), _) => order.into(),
             (None, View::Packed(_)) => (0..cols).collect(),
-            (None, _) => Vec::new(),
+            (None, _) => Cow::default(),
         };
         let matrix = match view {
             View::GroupOrder => stored(1, cols, DType::I32)?,
@@ -80,12 +81,6 @@ impl<'a> Viewed<'a> {
         }
         Ok(())
     }
-}
-
-fn group_order(groups: &Stored, cols: usize) -> Result<Vec<usize>> {
-    let (of, mut order) = (groups.matrix(1, cols, DType::I32)?, Vec::from_iter(0..cols));
-    order.sort_by_cached_key(|&col| of.word(0, col));
-    Ok(order)
 }
 
 fn fp8_scale(row: &[f32]) -> f32 {
