@@ -64,12 +64,12 @@ impl Compilation {
             (None, None) if Gpu::is_present() => settings::defaults(&config, &Gpu::open()?.target()?),
             (None, None) => settings::defaults(&config, &Target::CPU),
         };
-        Self {
-            settings: settings::with_quantisation(settings::with_flags(&base, options), &config),
-            config,
-            model: source.model,
-        }
-        .with_stored_tuning()
+        Self::settled(config, settings::with_flags(&base, options), source.model)
+    }
+
+    /// Completes `settings` with the config's quantisation, and with any tuning that is stored.
+    pub(crate) fn settled(config: Config, settings: Settings, model: ModelName) -> Result<Self> {
+        Self { settings: settings::with_quantisation(settings, &config), config, model }.with_stored_tuning()
     }
 
     /// Takes the artifact from the cache, or builds it and leaves it there.

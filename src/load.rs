@@ -86,13 +86,7 @@ impl Prepared {
             Some(artifact) => artifact,
             None => timed("got the compiled model", || {
                 untie_if_stored_apart(&mut config, &weights);
-                Compilation {
-                    config: config.clone(),
-                    settings: settings::with_quantisation(settings, &config),
-                    model: source.model,
-                }
-                .with_stored_tuning()?
-                .run()
+                Compilation::settled(config.clone(), settings, source.model)?.run()
             })?,
         };
         weights.check(&artifact.plan.weights).with_context(|| format!("cannot load {}", folder.display()))?;
