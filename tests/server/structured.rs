@@ -67,6 +67,23 @@ fn output_follows_a_regex_a_choice_or_a_grammar() {
 }
 
 #[test]
+fn literals_keep_their_meaning_in_a_grammar() {
+    let server = Server::start(&[]);
+    let grammar = |rule: &str| json!({"guided_grammar": format!("root ::= {rule}")});
+    assert_eq!(texts(&server, json!({"guided_choice": ["\"\\\n\u{7f}"]})), ["\"\\\n\u{7f}"; 8]);
+    assert_eq!(texts(&server, grammar("\"\\[\\U0001F600\\]\t\n\\x41\\\\[\\\"\"")), ["[😀]\t\nA\\[\""; 8]);
+
+    for (class, member) in
+        [("[+--]", ","), ("[--/]", "."), (r"[\x2b-\x2d]", ","), ("[^--/]", ","), ("[,-]", "-")]
+    {
+        let token =
+            &server.ok("/tokenize", &json!({"prompt": member, "add_special_tokens": false}))["tokens"][0];
+        let urged = with(&grammar(class), json!({"logit_bias": {token.to_string(): 100}}));
+        assert_eq!(texts(&server, urged), [member; 8], "{class}");
+    }
+}
+
+#[test]
 fn a_whitespace_pattern_sets_the_spacing_of_json() {
     let server = Server::start(&[]);
     let schema = json!({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2});

@@ -46,7 +46,16 @@ impl OutputFormat {
 }
 
 fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+    format!("\"{}\"", text.chars().map(escaped).collect::<String>())
+}
+
+/// A letter as it stands in one of Lark's strings, which read as JSON's do.
+pub(super) fn escaped(letter: char) -> String {
+    match letter {
+        '"' | '\\' => format!("\\{letter}"),
+        _ if letter.is_control() => format!("\\u{:04x}", letter as u32),
+        _ => letter.into(),
+    }
 }
 
 fn json_rule(schema: &Value) -> Result<String> {
@@ -61,7 +70,7 @@ fn json_rule(schema: &Value) -> Result<String> {
 fn tool_calls(tools: &[(String, Value)], parallel: bool) -> Result<String> {
     let (mut calls, mut rules) = (Vec::new(), String::new());
     for (index, (name, schema)) in tools.iter().enumerate() {
-        let head = literal(&format!(r#"{{"name": {}, "arguments": "#, literal(name)));
+        let head = literal(&format!(r#"{{"name": {}, "arguments": "#, Value::from(name.as_str())));
         calls.push(format!(r#"{head} arguments_{index} "}}""#));
         rules += &format!("arguments_{index}: {}\n", json_rule(schema)?);
     }
