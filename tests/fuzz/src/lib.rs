@@ -16,6 +16,7 @@ use ingot::server::{OutputFormat, ToolCallSplitter, ToolFormat};
 use ingot::traffic::Traffic;
 use ingot::tune::Tuning;
 use ingot::{Compilation, CompileOptions, Device, Llm, ModelOptions, SamplingParams, ServiceOptions};
+use strum::VariantArray;
 use tempfile::TempDir;
 
 pub use words::swap_words;
@@ -75,14 +76,12 @@ fn grammar(input: &[u8]) -> Result<()> {
 
 /// What parses must read back as it prints, and must not make a pass panic.
 fn ir(input: &[u8]) -> Result<()> {
-    use Pass::{Canonicalise, Fuse, Memory, Merge, Rewrite, Specialise};
-
     let module: Module = str::from_utf8(input)?.parse()?;
     let printed = module.to_string();
     assert_eq!(printed.parse::<Module>().unwrap().to_string(), printed);
-    for bucket in [Bucket::decode(1), Bucket::mixed(512, 8)] {
-        let passes = [Canonicalise, Merge, Specialise, Rewrite, Fuse, Memory];
-        Optimised::new(module.clone()).run(&passes, &"sm_90".parse()?, module.bucket.or(Some(bucket)))?;
+    for (bucket, ranks) in [(Bucket::decode(1), 1), (Bucket::mixed(512, 8), 2)] {
+        let start = Optimised::new(module.clone()).with_ranks(ranks);
+        start.run(Pass::VARIANTS, &"sm_90".parse()?, module.bucket.or(Some(bucket)))?;
     }
     Ok(())
 }
@@ -91,7 +90,7 @@ fn ir(input: &[u8]) -> Result<()> {
 fn pickle(input: &[u8]) -> Result<()> {
     saved("pytorch_model.bin", input);
     let weights = Weights::open(FOLDER.path())?;
-    let source = Source::Stack(vec![Part { name: "w".into(), rows: 2 }]);
+    let source = Source::Stack(vec![Part { name: "w".into(), rows: 2, shard: None }]);
     let recipe = Recipe { ty: Type::new(DType::F32, Rows::Fixed(2), 3), source };
     weights.read(&recipe, 0..2, &mut vec![0; recipe.bytes()])?;
     weights.check(&[recipe])
