@@ -240,9 +240,7 @@ impl<'a> Emitter<'a> {
         if let Column::Group(member, group) = at
             && (self.scope.lanes_cooperate && fits_a_warp && *group == size && member.lines_up_with(size))
         {
-            let is_attended = self.scope.kernel.attention().is_some() && self.reads_anchor(value);
-            let function = if is_attended { "reduce_attended" } else { "reduce_lanes" };
-            return format!("{function}<op::{kind}, {size}>({})", self.value(operand, member));
+            return format!("reduce_lanes<op::{kind}, {size}>({})", self.value(operand, member));
         }
 
         self.require_multiple(1, at);

@@ -6,16 +6,6 @@
 // The peak score before any key is seen. It is finite, so that a tile with no visible key gives no NaN.
 constexpr float NO_PEAK = -1e30f;
 
-// Gives the bits of `across_lanes`, but needs the whole warp, and is quicker.
-template <class Op, int LANES> INLINE float across_warp_runs(float value) {
-  unrolled_for (int gap = LANES / 2; gap > 0; gap /= 2)
-    value = Op::combine(value, __shfl_xor_sync(~0u, value, gap));
-  return value;
-}
-
-// Combines the four lanes that share a row of a fragment.
-template <class Op> INLINE float across_quad(float value) { return across_warp_runs<Op, 4>(value); }
-
 // The inputs of attention's generated epilogue. It reads other columns only from neighbouring lanes.
 template <int LANES> struct Attended {
   Vec<LANES> value;
@@ -23,15 +13,6 @@ template <int LANES> struct Attended {
 
 template <int LANES> INLINE Vec<LANES> anchor(const Attended<LANES>& inputs, int, int, int) {
   return inputs.value;
-}
-
-// `reduce_lanes` for that epilogue. Its runs are short, and a mask for each would have them take turns, so a
-// warp that is here whole uses one.
-template <class Op, int GROUP, int N> INLINE Vec<1> reduce_attended(Vec<N> value) {
-  const float own = across_vector<Op>(Op::identity(), value);
-  const bool is_whole = __activemask() == ~0u;
-  return {
-      Op::finish(is_whole ? across_warp_runs<Op, GROUP / N>(own) : across_lanes<Op, GROUP / N>(own), GROUP)};
 }
 
 // The inputs of a generated prologue, which reads only memory.

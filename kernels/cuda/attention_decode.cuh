@@ -63,7 +63,7 @@ template <class T, class Cached, int HEAD> struct SlabWalker {
   }
 
   INLINE void accumulate(Vec<4> scores) {
-    const float new_peak = across_quad<op::peak>(across_vector<op::peak>(peak, scores));
+    const float new_peak = across_lanes<op::peak, 4>(across_vector<op::peak>(peak, scores));
     const float kept = fast_exp2(peak - new_peak);
     const auto p = tabulate<4>([&](int i) { return fast_exp2(scores[i] - new_peak); });
     peak = new_peak;
@@ -84,7 +84,7 @@ template <class T, class Cached, int HEAD> struct SlabWalker {
   }
 
   template <int HEADS> INLINE void finish(WarpResult<HEAD> (&results)[HEADS]) const {
-    const float total = across_quad<op::mean>(mass);
+    const float total = across_lanes<op::mean, 4>(mass);
     if (t == 0 && g < HEADS) results[g].peak = peak, results[g].mass = total;
     unrolled_for (int i = 0; i < 2; ++i)
       unrolled_for (int f = 0; f < 4 * VALUE_RUNS; ++f)

@@ -46,7 +46,7 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
   template <class Softmax>
   INLINE void post_output(const Step& step, int first, const float* weighted, const Softmax& softmax) const {
     unrolled_for (int lower = 0; lower < 2; ++lower) {
-      const float mass = across_quad<op::mean>(softmax.mass[lower]), peak = softmax.peak[lower];
+      const float mass = across_lanes<op::mean, 4>(softmax.mass[lower]), peak = softmax.peak[lower];
       const u32 row = first + lane_id() / 4 + 8 * lower;
       if (row >= count()) continue;
       const u64 place = step.members[item.row + row / GROUP].first_place + item.part;
@@ -65,7 +65,7 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
     if (is_shared()) return post_output(step, first, weighted, softmax);
     constexpr int LANES = Program::OUTPUT_LANES;
     unrolled_for (int lower = 0; lower < 2; ++lower) {
-      const float scale = fast_reciprocal(across_quad<op::mean>(softmax.mass[lower]));
+      const float scale = fast_reciprocal(across_lanes<op::mean, 4>(softmax.mass[lower]));
       unrolled_for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const float* pair = weighted + 4 * chunk + 2 * lower;
         store<2>(address(lane_id() / 4 + 8 * lower, chunk) + lane_id() % 4 * 2,
@@ -120,7 +120,7 @@ template <class Program, int KEYS, bool FOR_FP8 = false> struct RunningSoftmax {
       const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
       float top = -INFINITE, sum = 0.0f;
       unrolled_for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
-      top = across_quad<op::peak>(top) * scale[lower];
+      top = across_lanes<op::peak, 4>(top) * scale[lower];
       highest[lower] = fmaxf(highest[lower], top);
       if constexpr (FOR_FP8)
         top = fmaxf(top, highest[lower] - DEEPEST_FALL) - HEADROOM;

@@ -68,7 +68,7 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
         values[i] = HEAD % 64 == 0 || 8 * chunk(i) < HEAD ? widen(fetch<8>(buffer(row, chunk(i)))) : Vec<8>{};
         peak = across_vector<op::peak>(peak, op::abs(values[i]));
       }
-      const float scale = across_quad<op::peak>(peak) * (1.0f / LARGEST);
+      const float scale = across_lanes<op::peak, 4>(peak) * (1.0f / LARGEST);
       softmax.scale[lower] *= scale;
       __syncwarp();
       unrolled_for (int i = 0; i < 2 * RUNS; ++i)

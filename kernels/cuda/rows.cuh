@@ -67,9 +67,14 @@ template <class Op, int WIDTH, class R> INLINE Vec<1> statistic(const R& rows, i
   return {Op::finish(across_vector<Op>(Op::identity(), parts), WIDTH)};
 }
 
-// Reduces a group of columns that neighbouring lanes hold.
+// Reduces a group of columns that neighbouring lanes hold. Other groups' lanes may be elsewhere, but naming
+// each group apart has them take turns.
 template <class Op, int GROUP, int N> INLINE Vec<1> reduce_lanes(Vec<N> value) {
-  return {Op::finish(across_lanes<Op, GROUP / N>(across_vector<Op>(Op::identity(), value)), GROUP)};
+  constexpr int LANES = GROUP / N;
+  const float own = across_vector<Op>(Op::identity(), value);
+  const u32 run = (~0u >> (32 - LANES)) << (lane_id() & ~(LANES - 1));
+  return {Op::finish(__activemask() == ~0u ? across_lanes<Op, LANES>(own) : across_lanes<Op, LANES>(own, run),
+                     GROUP)};
 }
 
 // Reduces a group that does not line up with the lanes.

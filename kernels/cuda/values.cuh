@@ -286,10 +286,9 @@ struct peak {
 
 }  // namespace op
 
-// Combines each aligned run of LANES lanes, and gives all of them the result.
-template <class Op, int LANES> INLINE float across_lanes(float value) {
-  const u32 run = (0xffffffffu >> (32 - LANES)) << (lane_id() & ~(LANES - 1));
+// Combines each aligned run of LANES lanes among the `present` ones, and gives all of them the result.
+template <class Op, int LANES> INLINE float across_lanes(float value, u32 present = ~0u) {
   unrolled_for (int gap = LANES / 2; gap > 0; gap /= 2)
-    value = Op::combine(value, __shfl_xor_sync(run, value, gap));
+    value = Op::combine(value, __shfl_xor_sync(present, value, gap));
   return value;
 }
