@@ -127,6 +127,22 @@ def compare(addresses: list[str], prompts: list[str], runs: int, temperature: fl
         )
 
 
+def step_costs(addresses: list[str], runs: int) -> None:
+    """Print each server's time for a step, on an answer that is forced to repeat so that every step has drafts."""
+    body = {"prompt": [100] * 128, "max_tokens": 400, "temperature": 0, "logit_bias": {"100": 100}}
+
+    def step_ms(address: str) -> tuple[float, float]:
+        before = metrics(address)
+        urllib.request.urlopen(f"{address}/v1/completions", json.dumps(body).encode()).read()
+        added = {key: value - before[key] for key, value in metrics(address).items()}
+        steps = added["tokens"] - added["accepted"] - 1
+        return 1e3 * added["decode_seconds"] / steps, added["drafted"] / steps
+
+    costs = [min(step_ms(address) for _ in range(runs)) for address in addresses]
+    for ms, drafts in costs:
+        print(f"{drafts:.1f} drafts a step: {ms:.3f} ms, {ms / costs[0][0]:.3f} plain steps")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
@@ -134,12 +150,16 @@ def main() -> None:
     parser.add_argument("--ingot", default="target/release/ingot")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--cost", action="store_true", help="time steps on random weights instead")
     args = parser.parse_args()
     serve = [args.ingot, "serve", args.model, "--kv-cache-memory-bytes", "256M"]
+    serve += ["--load-format", "dummy", "--max-model-len", "1024"] if args.cost else []
     # The second plain server shows the noise.
     commands = [serve, serve, *([*serve, "--speculative-config", config] for config in args.configs)]
     with ExitStack() as stack:
         addresses = [stack.enter_context(server(command)) for command in commands]
+        if args.cost:
+            return step_costs(addresses, args.runs)
         for task, prompts in TASKS.items():
             print(task)
             compare(addresses, prompts, args.runs, args.temperature)

@@ -12,8 +12,11 @@ use crate::wgmma::{self, Form};
 
 pub const HEAD_SIZES: [usize; 5] = [64, 80, 96, 128, 256];
 
-/// The query heads that one decode block serves.
+/// The most query heads that one decode block serves.
 const DECODE_HEADS: usize = 8;
+/// About how many parts a long context is split into, and the most columns of each that are quick to collect.
+const LONG_PARTS: usize = 16;
+const COLLECTED_COLUMNS: usize = 512;
 /// The columns of results that a decode block's warps can leave in static shared memory.
 const DECODE_RESULTS: usize = 8192;
 const SLAB_TOKENS: usize = 16;
@@ -148,7 +151,19 @@ impl<'a> Attention<'a> {
     }
 
     fn blocks_per_item(&self) -> usize {
-        self.kv_heads * (self.query_heads / self.kv_heads).div_ceil(DECODE_HEADS)
+        self.blocks_serving(self.decode_heads())
+    }
+
+    fn blocks_serving(&self, heads: usize) -> usize {
+        self.kv_heads * (self.query_heads / self.kv_heads).div_ceil(heads)
+    }
+
+    /// Blocks take fewer heads each if even a long context would leave multiprocessors idle.
+    fn decode_heads(&self) -> usize {
+        let most = (self.query_heads / self.kv_heads).min(DECODE_HEADS);
+        let few = most.min(COLLECTED_COLUMNS / self.head);
+        let has_room = self.bucket.outputs * self.blocks_serving(few) * LONG_PARTS <= self.target.cores;
+        if has_room { few } else { most }
     }
 
     /// In a full step, before any context is split.
@@ -167,7 +182,7 @@ impl<'a> Attention<'a> {
 
     /// The columns of the result that one decode block computes.
     fn decode_outputs(&self) -> usize {
-        (self.query_heads / self.kv_heads).min(DECODE_HEADS) * self.head
+        self.decode_heads() * self.head
     }
 
     fn fits_warps(&self, warps: usize) -> bool {
@@ -204,7 +219,10 @@ impl<'a> Attention<'a> {
         let items = self.work().most_decode_items(if claims { 0 } else { self.bucket.outputs });
         program.finish(MainLoop {
             header: "attention_decode.cuh",
-            call: format!("decode_attention<{warps}, {ahead}, {stays_ahead}, {claims}>"),
+            call: format!(
+                "decode_attention<{warps}, {}, {ahead}, {stays_ahead}, {claims}>",
+                self.decode_heads()
+            ),
             declarations: String::new(),
             resident_blocks: self.resident_warps() / warps,
             launch: Launch {

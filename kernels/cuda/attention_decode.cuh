@@ -109,13 +109,15 @@ INLINE void stage_columns(T* to, int width, F function) {
 
 // Each warp asks L2 for AHEAD more slabs while it waits, and if it STAYS_AHEAD, for one more with each that
 // it loads.
-template <int WARPS, int AHEAD, bool STAYS_AHEAD, class Program, class Wait>
+template <int WARPS, int HEADS, int AHEAD, bool STAYS_AHEAD, class Program, class Wait>
 INLINE void attend_item(const Step& step, const Program& program, int index, Wait wait) {
   using T = typename Program::Element;
   using Cached = typename Program::Cached;
   using Shape = AttentionShape<Program>;
   using Walker = SlabWalker<T, Cached, Shape::HEAD>;
-  constexpr int HEAD = Shape::HEAD, HEADS = least(Shape::GROUP, 8), RUNS = ceil_div(Shape::GROUP, 8);
+  constexpr int HEAD = Shape::HEAD, RUNS = ceil_div(Shape::GROUP, HEADS);
+  // The blocks of a cached head's runs all read it.
+  constexpr u64 POLICY = RUNS > 1 ? KEEP_IN_L2 : READ_ONCE;
   constexpr int THREADS = 32 * WARPS, SLAB = Walker::SLAB, STRIDE = SLAB * WARPS,
                 LANES = Program::OUTPUT_LANES;
   __shared__ alignas(16) T queries[HEADS * HEAD];
@@ -123,7 +125,7 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   __shared__ WarpResult<HEAD> results[WARPS][HEADS];
 
   const DecodeItem item = step.decode_items[index];
-  const int kv_head = blockIdx.x / RUNS, first_head = kv_head * Shape::GROUP + blockIdx.x % RUNS * 8;
+  const int kv_head = blockIdx.x / RUNS, first_head = kv_head * Shape::GROUP + blockIdx.x % RUNS * HEADS;
   const int heads = RUNS == 1 ? HEADS : least(HEADS, (kv_head + 1) * Shape::GROUP - first_head);
   const int newest = item.length - 1, stored_end = least(item.end, newest);
 
@@ -133,8 +135,7 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   const auto stored = [&](const Cached* cache, u32 row, int token) {
     const Cached* slab = cache + u64(row) * HEAD;
     return [=](int i, int col, uint4) {
-      return load_eight_streaming(slab + i * HEAD + col, token + i < stored_end,
-                                  RUNS > 1 ? KEEP_IN_L2 : READ_ONCE);
+      return load_eight_streaming(slab + i * HEAD + col, token + i < stored_end, POLICY);
     };
   };
   Walker walker;
@@ -146,8 +147,8 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   walker.set_values(stored(program.values(), first, token));
   const auto prefetch = [&](u32 row, int token) {
     if (token >= stored_end) return;
-    prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.keys() + u64(row) * HEAD);
-    prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.values() + u64(row) * HEAD);
+    prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.keys() + u64(row) * HEAD, POLICY);
+    prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.values() + u64(row) * HEAD, POLICY);
   };
   unrolled_for (int ahead = 1; ahead <= AHEAD; ++ahead)
     prefetch(locate(token + ahead * STRIDE), token + ahead * STRIDE);
@@ -220,17 +221,19 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   }
 }
 
-// The grid is cached heads (times their runs of eight query heads) by items. If it may have fewer rows than
+// The grid is cached heads (times their runs of HEADS query heads) by items. If it may have fewer rows than
 // there are items, its blocks CLAIM them instead.
-template <int WARPS, int AHEAD, bool STAYS_AHEAD, bool CLAIM, class Program>
+template <int WARPS, int HEADS, int AHEAD, bool STAYS_AHEAD, bool CLAIM, class Program>
 INLINE void decode_attention(const Step& step, const Program& program) {
-  release_successor();
   const int items = step.header->decode_items;
   if (blockIdx.y >= items) return sit_out(step);
   if constexpr (!CLAIM) {
-    attend_item<WARPS, AHEAD, STAYS_AHEAD>(step, program, blockIdx.y, [&] { await_predecessor(step); });
+    // The next kernel's weights must not get ahead of the cache's first pages.
+    attend_item<WARPS, HEADS, AHEAD, STAYS_AHEAD>(step, program, blockIdx.y,
+                                                  [&] { release_successor(), await_predecessor(step); });
   } else {
     __shared__ int claimed;
+    release_successor();
     await_predecessor(step);
     while (true) {
       // Each block's last claim fails, and the last of all wraps the counter back to zero.
@@ -239,7 +242,7 @@ INLINE void decode_attention(const Step& step, const Program& program) {
       __syncthreads();
       const int index = claimed;
       if (index >= items) return;
-      attend_item<WARPS, AHEAD, STAYS_AHEAD>(step, program, index, [] {});
+      attend_item<WARPS, HEADS, AHEAD, STAYS_AHEAD>(step, program, index, [] {});
     }
   }
 }

@@ -1,4 +1,4 @@
-// The pipeline of Hopper's matmuls: one warp feeds a ring of stages, and warpgroups multiply them.
+// The pipeline of Hopper's matmuls: a warp feeds a ring of stages, and warpgroups multiply them.
 #pragma once
 #include "matmul_products.cuh"
 #include "row_tiles.cuh"
@@ -9,7 +9,7 @@
 //
 // If SHARERS is 2, a cluster of two blocks takes neighbouring rows of the same columns, and each fetches half
 // of the weights for both.
-template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct MatmulRing {
+template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FEEDERS = 1> struct MatmulRing {
   using T = typename Program::Element;
   static constexpr int ROWS = Product::ROWS, COLS = Product::COLS, BOXES = Product::BOXES,
                        WEIGHT_BYTES = Product::WEIGHT_BYTES, BOX_COLS = 128 / sizeof(T),
@@ -17,6 +17,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
                        BYTES = STAGES * STAGE_BYTES, STEPS = ceil_div(Program::K, BOXES* BOX_COLS);
   using RowTiles = typename Program::template RowTiles<ROWS>;
   static constexpr bool GATHERS = RowTiles::GATHERS;
+
   Barrier full[STAGES], empty[STAGES];
 
   // The depth of one tile, or a part of it.
@@ -27,6 +28,8 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
   };
 
   static INLINE u32 stage(u32 index) { return shared_address(dynamic_shared) + index % STAGES * STAGE_BYTES; }
+
+  static INLINE int feeder() { return threadIdx.x % (32 * FEEDERS); }
 
   // How many tiles there are for each of the sharers.
   static INLINE int count(const RowTiles& tiles) { return ceil_div(tiles.count, SHARERS) * Program::TILES; }
@@ -50,7 +53,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
       prefetch_map(weight);
       prefetch_map(input);
       for (int i = 0; i < STAGES; ++i)
-        full[i].init(GATHERS ? 33 : 1), empty[i].init(Product::GROUPS * SHARERS);
+        full[i].init(GATHERS ? 1 + 32 * FEEDERS : 1), empty[i].init(Product::GROUPS * SHARERS);
       fence_async();
     }
     __syncthreads();
@@ -60,19 +63,22 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
   // Returns a function that copies a step of these rows' inputs to a stage.
   template <class R> static INLINE auto input_copier(const Program& program, const TensorMap& input, R rows) {
     if constexpr (GATHERS) {
+      // Eight threads take each row.
+      constexpr int PASS = 4 * FEEDERS, PASSES = ROWS / PASS;
+      const int first = feeder() / 8;
       struct {
-        int at[ROWS / 4];
+        int at[PASSES];
       } sources;
-      unrolled_for (int pass = 0; pass < ROWS / 4; ++pass)
-        sources.at[pass] = rows.input_row(4 * pass + lane_id() / 8);
+      unrolled_for (int pass = 0; pass < PASSES; ++pass)
+        sources.at[pass] = rows.input_row(first + pass * PASS);
       return [=, &program](u32 stage, int step, Barrier& landed) {
         unrolled_for (int box = 0; box < BOXES; ++box) {
           const int col = (step * BOXES + box) * BOX_COLS + lane_id() % 8 * (BOX_COLS / 8);
           const bool wanted = Program::K % (BOXES * BOX_COLS) == 0 || col < Program::K;
           const T* from = program.input() + (wanted ? col : 0);
-          unrolled_for (int pass = 0; pass < ROWS / 4; ++pass)
-            if (4 * pass < rows.count)
-              copy_async(stage + box * ROWS * 128 + swizzled<128>(4 * pass + lane_id() / 8, lane_id() % 8),
+          unrolled_for (int pass = 0; pass < PASSES; ++pass)
+            if (pass * PASS < rows.count)
+              copy_async(stage + box * ROWS * 128 + swizzled<128>(first + pass * PASS, lane_id() % 8),
                          from + u64(sources.at[pass]) * Program::K, wanted);
         }
         landed.arrive_after_copies();
@@ -86,12 +92,12 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
     }
   }
 
-  // A whole warp calls this. For the kernel's first job, it fills the ring with weights before it waits for
-  // the inputs to exist.
+  // The FEEDERS warps call this. For the kernel's first job, it fills the ring with weights before it waits
+  // for the inputs to exist.
   INLINE void feed(const Step& step, const Program& program, const TensorMap& input, const TensorMap& weight,
                    const RowTiles& tiles, Job job) {
     constexpr int RUNS = COLS / RUN / SHARERS;
-    if (!GATHERS && lane_id() > 0) return;
+    if (!GATHERS && feeder() > 0) return;
     const int first_slot = blockIdx.x % SHARERS * (COLS / SHARERS);
     int weight_rows[RUNS];
     unrolled_for (int run = 0; run < RUNS; ++run)
@@ -100,7 +106,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
     const auto copy_weights = [&](int i) {
       const u32 index = job.index + i;
       if (index >= STAGES) empty[index % STAGES].await_phase(index / STAGES - 1);
-      if (lane_id() > 0) return;
+      if (feeder() > 0) return;
       Barrier& landed = full[index % STAGES];
       landed.arrive_expecting(STAGE_BYTES - (GATHERS ? INPUT_BYTES : 0));
       unrolled_for (int run = 0; run < RUNS; ++run) {
@@ -136,6 +142,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS> struct
   // `end` is the index after the kernel's last stage.
   INLINE void multiply(Product& product, Job job, u32 end) {
     u32 index = job.index;
+
     rolled_for (int i = 0; i < job.steps; ++i, ++index) {
       full[index % STAGES].await_phase(index / STAGES);
       if constexpr (GATHERS) fence_async();

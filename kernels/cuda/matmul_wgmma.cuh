@@ -15,11 +15,11 @@ template <int COLS, int SPLIT> struct ClusterTile : StagedTile<f32, COLS> {
   }
 };
 
-template <class Product, int RUN, int STAGES, int SHARERS, int SPLIT, class Program>
+template <class Product, int RUN, int STAGES, int SHARERS, int SPLIT, int FEEDERS, class Program>
 INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorMap& input,
                          const TensorMap& weight) {
   constexpr int COLS = Product::COLS, THREADS = 128 * Product::GROUPS, SHARE = ceil_div(Product::ROWS, SPLIT);
-  using Ring = MatmulRing<Program, Product, RUN, STAGES, SHARERS>;
+  using Ring = MatmulRing<Program, Product, RUN, STAGES, SHARERS, FEEDERS>;
   static_assert(SHARERS == 1 || SPLIT == 1);
   __shared__ Ring ring;
 

@@ -11,6 +11,9 @@ use serde::Serialize;
 
 use super::ExplainOptions;
 
+/// What the driver takes for a process, its kernels and its graphs, as measured on an H100.
+const CONTEXT_BYTES: usize = 550 << 20;
+
 /// The first of each target is its most common.
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Card {
@@ -83,15 +86,16 @@ impl MemoryPlan {
             });
         };
         let footprint = Footprint::new(plan, code, pool.context);
-        let free_bytes = card_bytes.saturating_sub(footprint.bytes());
+        let free_bytes = card_bytes.saturating_sub(footprint.bytes() + CONTEXT_BYTES);
         let pages = footprint.pool_pages(plan, pool, card_bytes, free_bytes);
         let pool_bytes = pages.as_ref().map_or(0, |pages| pages * plan.page_bytes());
         let parts = vec![
             ("weights", footprint.weights),
             ("activations", footprint.arena),
             ("step buffers and workspace", footprint.bytes() - footprint.weights - footprint.arena),
+            ("CUDA context and graphs", CONTEXT_BYTES),
             ("KV cache", pool_bytes),
-            ("left for the driver and others", free_bytes - pool_bytes),
+            ("left for others", free_bytes - pool_bytes),
         ];
         let capacity = match pages.map(|pages| pages * PAGE_TOKENS) {
             Ok(tokens) => format!(

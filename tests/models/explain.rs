@@ -23,7 +23,7 @@ fn the_text_folds_layers_and_names_their_weights_and_rewrites() {
     assert!(outcome.stdout.lines().count() < 70 && !outcome.stdout.contains("mixed:"));
     (outcome.prints("decode:4: 62 kernels"))
         .prints("model.layers.0–10.mlp.{gate_proj,up_proj}")
-        .prints("stream warps=")
+        .prints("queue warps=")
         .prints("defer-row-scale %")
         .prints("as written");
     sandbox.refuses("explain model --bucket mixed:513", "no bucket can run mixed:513");

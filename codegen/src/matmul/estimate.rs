@@ -24,6 +24,8 @@ const PLAIN_ROW_NS: f64 = 4.9;
 const CODE_NS: f64 = 0.257;
 const BUSY_WARPS: usize = 8;
 const QUEUE_ROUND_NS: f64 = 164.0;
+/// The gap between two blocks that cannot share a multiprocessor.
+const HANDOVER_NS: f64 = 200.0;
 
 /// The time to refill a stage, and the least time that a step takes.
 const REFILL_NS: f64 = 2000.0;
@@ -82,6 +84,7 @@ impl Matmul<'_> {
         weights_ns * (1.0 + starved + IDLE_WARPS_COST * idle_warps)
             + (per_core * all_steps * cols) as f64 * row_ns / (live * warps).min(BUSY_WARPS) as f64
             + (steps.div_ceil(stages) * waves) as f64 * QUEUE_ROUND_NS
+            + if resident_blocks == 1 { (waves - 1) as f64 * HANDOVER_NS } else { 0.0 }
             + CROWDING_NS * blocks.min(target.cores) as f64 / target.cores as f64
     }
 

@@ -40,8 +40,8 @@ impl Matmul<'_> {
                 let ring = format!(
                     "{product}<Program, {rows}, {cols}, {groups}, Multiply>, {run}, {stages}, {sharers}"
                 );
-                if let Engine::Wgmma { split, .. } = engine {
-                    ("matmul_wgmma.cuh", format!("wgmma_matmul<{ring}, {split}>"))
+                if let Engine::Wgmma { split, feeders, .. } = engine {
+                    ("matmul_wgmma.cuh", format!("wgmma_matmul<{ring}, {split}, {feeders}>"))
                 } else {
                     launch.grid[0] = target.cores / sharers * sharers;
                     ("matmul_persistent.cuh", format!("persistent_matmul<{ring}>"))

@@ -15,6 +15,8 @@ pub const STEP_BYTES: usize = 128;
 const SHARED_OVERHEAD: usize = 3 * 1024;
 const REGISTERS: usize = 64 * 1024;
 const MOST_STAGES: usize = 12;
+/// With no split of the depth, tiles are narrow, and more of their stages fit.
+const MOST_INVARIANT_STAGES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
@@ -34,7 +36,7 @@ pub struct Tiling {
 pub enum Engine {
     Queue { warps: usize },
     Mma { warp_rows: usize, warp_cols: usize },
-    Wgmma { groups: usize, split: usize },
+    Wgmma { groups: usize, split: usize, feeders: usize },
     Persistent { groups: usize },
 }
 
@@ -68,7 +70,7 @@ impl Tiling {
 
     pub fn threads(&self) -> usize {
         match self.engine {
-            Engine::Wgmma { .. } => self.workers() + 32,
+            Engine::Wgmma { feeders, .. } => self.workers() + 32 * feeders,
             Engine::Persistent { .. } => 12 * 32,
             _ => self.workers(),
         }
@@ -215,12 +217,14 @@ impl Matmul<'_> {
                 self.run(cols, 1).is_multiple_of(8) && (cols.is_multiple_of(64) || !self.widens())
             });
         let groups = |rows: usize, cols: usize| if self.widens() { cols / 64 } else { rows.div_ceil(64) };
-        let splits = [1, 2, 3, 4, 6, 8]
-            .into_iter()
-            .filter(|&split| split == 1 || 2 * split <= self.steps(Engine::Wgmma { groups: 1, split }));
+        // One warp cannot gather a tall tile's rows as fast as they are multiplied.
+        let feeders = |rows| if self.experts.is_some() && rows >= 128 { 4 } else { 1 };
+        let splits = [1, 2, 3, 4, 6, 8].into_iter().filter(|&split| {
+            split == 1 || 2 * split <= self.steps(Engine::Wgmma { groups: 1, split, feeders: 1 })
+        });
         let tiling = |(rows, cols, split, resident_blocks)| {
             self.with_most_stages(
-                Engine::Wgmma { groups: groups(rows, cols), split },
+                Engine::Wgmma { groups: groups(rows, cols), split, feeders: feeders(rows) },
                 rows,
                 cols,
                 resident_blocks,
@@ -262,10 +266,11 @@ impl Matmul<'_> {
     ) -> Option<Tiling> {
         let budget = (target.shared_bytes + 1024) / resident_blocks - self.shared_overhead();
         let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks, sharers: 1 };
+        let most = if self.is_invariant() { MOST_INVARIANT_STAGES } else { MOST_STAGES };
         let useful = if tiling.is_persistent() {
-            MOST_STAGES
+            most
         } else {
-            self.steps(engine).div_ceil(tiling.split()).clamp(3, MOST_STAGES)
+            self.steps(engine).div_ceil(tiling.split()).clamp(3, most)
         };
         (3..=useful)
             .rev()

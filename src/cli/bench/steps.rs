@@ -22,6 +22,9 @@ pub struct Args {
     /// Time these batch sizes, each padded to its bucket, instead of every bucket
     #[arg(long, value_name = "N", value_delimiter = ',')]
     batches: Vec<usize>,
+    /// The same for prefills of these many tokens
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    prefills: Vec<usize>,
 }
 
 pub fn run(args: &Args, table: Table) -> Result<()> {
@@ -31,10 +34,13 @@ pub fn run(args: &Args, table: Table) -> Result<()> {
     let artifact = ingot::compile(&args.model.compile, on_cpu)?;
     let target: Target = artifact.header.settings.target.parse()?;
 
-    let sizes: Vec<(Phase, usize)> = match &args.batches[..] {
-        [] => capacity.buckets.iter().map(|bucket| (bucket.phase, bucket.tokens)).collect(),
-        batches => batches.iter().map(|&batch| (Phase::Decode, batch)).collect(),
-    };
+    let named = [(Phase::Decode, &args.batches), (Phase::Mixed, &args.prefills)];
+    let mut sizes = Vec::from_iter(
+        named.into_iter().flat_map(|(phase, sizes)| sizes.iter().map(move |&size| (phase, size))),
+    );
+    if sizes.is_empty() {
+        sizes.extend(capacity.buckets.iter().map(|bucket| (bucket.phase, bucket.tokens)));
+    }
     table.row(&[&"method", &"size", &"ms", &"limit_ms", &"percent"])?;
     for (phase, tokens) in sizes {
         let (method, context) =
