@@ -15,8 +15,8 @@ pub const STEP_BYTES: usize = 128;
 const SHARED_OVERHEAD: usize = 3 * 1024;
 const REGISTERS: usize = 64 * 1024;
 const MOST_STAGES: usize = 12;
-/// With no split of the depth, tiles are narrow, and more of their stages fit.
-const MOST_INVARIANT_STAGES: usize = 24;
+/// Narrower tiles take no less time for a step.
+const NARROWEST_QUICK_TILE: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
@@ -90,8 +90,11 @@ impl Matmul<'_> {
                 Some(90) => self.wgmma_tilings(target),
                 _ => Vec::new(),
             };
-            // For invariance, one kind of instruction sums the whole depth in order.
-            tiled.retain(|tiling| self.fits(tiling, target) && (tiling.split() == 1 || !self.is_invariant()));
+            // For invariance, one kind of instruction sums the same parts of the depth in order.
+            let split = self.is_invariant().then(|| self.invariant_split(target));
+            tiled.retain(|tiling| {
+                self.fits(tiling, target) && split.is_none_or(|split| split == tiling.split())
+            });
             tilings.extend(if tiled.is_empty() { self.mma_tilings(target) } else { tiled });
         }
         tilings.retain(|tiling| self.fits(tiling, target));
@@ -101,6 +104,12 @@ impl Matmul<'_> {
             (tiling.is_narrow() != is_short, self.estimate_ns(tiling, target) as u64)
         });
         tilings
+    }
+
+    /// Every bucket must split alike. A deep and narrow matmul gains more by that in small ones than it loses in large.
+    fn invariant_split(&self, target: &Target) -> usize {
+        let is_narrow = self.cols <= NARROWEST_QUICK_TILE * target.cores && self.experts.is_none();
+        if is_narrow && self.depth >= 2 * self.cols.max(2 * STEP_BYTES) { 2 } else { 1 }
     }
 
     fn fits(&self, tiling: &Tiling, target: &Target) -> bool {
@@ -266,11 +275,10 @@ impl Matmul<'_> {
     ) -> Option<Tiling> {
         let budget = (target.shared_bytes + 1024) / resident_blocks - self.shared_overhead();
         let tiling = Tiling { engine, rows, cols, stages: 0, resident_blocks, sharers: 1 };
-        let most = if self.is_invariant() { MOST_INVARIANT_STAGES } else { MOST_STAGES };
         let useful = if tiling.is_persistent() {
-            most
+            MOST_STAGES
         } else {
-            self.steps(engine).div_ceil(tiling.split()).clamp(3, most)
+            self.steps(engine).div_ceil(tiling.split()).clamp(3, MOST_STAGES)
         };
         (3..=useful)
             .rev()

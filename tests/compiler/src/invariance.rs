@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use ingot_codegen::BEST;
 use ingot_ir::interpret::Matrix;
-use ingot_ir::{Bucket, DType, Module, Numerics, Plan, Target};
+use ingot_ir::{Bucket, DType, Module, Numerics, Phase, Plan, Target};
 use ingot_passes::{Options, compile, shard};
 use ingot_runtime::cuda::LaunchOptions;
 
@@ -90,4 +90,30 @@ fn kernels_give_the_same_bits_in_any_tiling() {
             |script: &Script| script.run(&mut executor(&plan, &code, &weights(), LaunchOptions::default()));
         assert_eq!(disagreements(run), 0, "model {index} on {target}");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_default_bucket_gives_the_bits_of_a_lone_decode() {
+    let target = targets()[0];
+    let buckets = default_buckets(&target, 8192, 256);
+    // Its down projection is deep enough to be split.
+    let module = Decoder { inner: 1024, ..Decoder::small(Style::Gated) }.trace(DType::BF16);
+    let options = Options { numerics: Numerics::BatchInvariant, ..Options::new(target, buckets.clone()) };
+    let plan = compile(&module, &options).unwrap();
+    let code = device_code(&plan, &target, BEST);
+
+    // After its prompt, sequence 0 brings one token to each step, and others fill the step's bucket.
+    let first_logits = |fill: fn(Bucket) -> Vec<(usize, usize)>| {
+        let steps = buckets.iter().map(|&bucket| [vec![(0, 1)], fill(bucket)].concat());
+        let script = Script::new([vec![(0, 120)]].into_iter().chain(steps).collect());
+        let logits = script.run(&mut executor(&plan, &code, &weights(), LaunchOptions::default()));
+        let outputs = script.tokens().into_iter().flatten().filter(|token| token.is_output);
+        Vec::from_iter(outputs.zip(logits).filter(|(token, _)| token.sequence == 0).map(|(_, logits)| logits))
+    };
+    let among_others = first_logits(|Bucket { phase, tokens, .. }| match phase {
+        Phase::Decode => (1..tokens).map(|sequence| (sequence, 1)).collect(),
+        Phase::Mixed => vec![(1000 + tokens, tokens - 1)],
+    });
+    assert!(among_others.len() > buckets.len() && among_others == first_logits(|_| Vec::new()));
 }
