@@ -12,8 +12,8 @@ use itertools::Itertools;
 use crate::attention::Attention;
 use crate::attention_kernel::AttentionChooser;
 use crate::cubins::OPTIONS;
-use crate::matmul::Matmul;
 use crate::matmul::tiling::Tiling;
+use crate::matmul::{Lists, Matmul};
 use crate::program::Source;
 use crate::sampling::Sampling;
 use crate::tiled::Tiled;
@@ -79,9 +79,9 @@ impl Generator<'_> {
                     _ if let Some(exchange) = kernel.exchange() => self.after(exchange, kernel, bucket),
                     (None, _) => vec![loops::source(kernel, bucket, numerics, target)],
                     (_, Some(Tiled { mut matmul, chosen, .. })) => {
-                        if self.follows_experts(schedule, index) {
-                            matmul.follow_experts();
-                        }
+                        // A step that `verify` cuts short samples between two kernels that share their lists.
+                        let offset = self.sampling.scratch_bytes(bucket).div_ceil(size_of::<f32>());
+                        matmul.set_lists(Lists { offset, are_made: self.follows_experts(schedule, index) });
                         self.code.scratch_bytes = self.code.scratch_bytes.max(matmul.scratch_bytes());
                         matmul.sources(&chosen, target)
                     }

@@ -122,10 +122,11 @@ template <class Program, int KEYS, bool FOR_FP8 = false> struct RunningSoftmax {
       unrolled_for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
       top = across_lanes<op::peak, 4>(top) * scale[lower];
       highest[lower] = fmaxf(highest[lower], top);
-      if constexpr (FOR_FP8)
-        top = fmaxf(top, highest[lower] - DEEPEST_FALL) - HEADROOM;
-      else if (top <= peak[lower] + HEADROOM)
+      // A tile that a row cannot see must not round its sums again, or they would depend on its neighbours.
+      if (FOR_FP8 ? top == -INFINITE : top <= peak[lower] + HEADROOM)
         top = peak[lower];
+      else if (FOR_FP8)
+        top = fmaxf(top, highest[lower] - DEEPEST_FALL) - HEADROOM;
       kept[lower] = fast_exp2(peak[lower] - top);
       peak[lower] = top;
       unrolled_for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), scale[lower], -top));

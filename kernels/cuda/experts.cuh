@@ -11,7 +11,9 @@ template <class Program> struct SlotLists {
   int lengths[Program::EXPERTS];
   u32 slots[Program::EXPERTS][Program::TOKENS];
 
-  static INLINE SlotLists& of(const Step& step) { return *reinterpret_cast<SlotLists*>(step.scratch); }
+  static INLINE SlotLists& of(const Step& step) {
+    return *reinterpret_cast<SlotLists*>(step.scratch + Program::LISTS_AT);
+  }
 };
 
 template <class Program> INLINE const float* choice(const Program& program, u32 slot) {

@@ -179,3 +179,10 @@ fn on_a_gpu_a_wrong_sampler_or_shared_prefix_is_found() {
     write(generate(&half, &target, BEST).unwrap());
     sandbox.refuses("verify wrong.ingot --context 2", "the sampler of decode:4 differs");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_a_mixture_agrees() {
+    let sandbox = Sandbox::with("tiny-mixtral").with_gpu();
+    sandbox.run("verify model --max-num-batched-tokens 16 --max-num-seqs 2 --context 70").prints(AGREES);
+}

@@ -19,15 +19,23 @@ pub struct Experts {
     tokens: usize,
     /// Whether all of a token's slots multiply the same input.
     shares_input: bool,
-    /// Whether the kernel always runs straight after another over the same routes, whose lists it can use.
-    pub follows: bool,
+    pub lists: Lists,
+}
+
+/// Where a kernel finds each expert's slots.
+#[derive(Clone, Copy, Default)]
+pub struct Lists {
+    /// In words of scratch memory.
+    pub offset: usize,
+    /// Whether the kernel always runs straight after another over the same routes, which has made them.
+    pub are_made: bool,
 }
 
 impl Experts {
     pub fn new(routing: Routing, tokens: usize, shares_input: bool) -> Result<Self> {
         let experts = routing.experts;
         ensure!(experts <= MOST_EXPERTS, "a GPU can run at most {MOST_EXPERTS} experts, not {experts}");
-        Ok(Self { routing, tokens, shares_input, follows: false })
+        Ok(Self { routing, tokens, shares_input, lists: Lists::default() })
     }
 
     fn slots(&self) -> usize {
@@ -67,7 +75,7 @@ impl Experts {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.routing.experts * (1 + self.tokens) * size_of::<u32>()
+        (self.lists.offset + self.routing.experts * (1 + self.tokens)) * size_of::<u32>()
     }
 
     /// The rows of the weight that a footprint needs from the first expert.
@@ -86,14 +94,15 @@ impl Experts {
         program.constant("SLOTS", self.routing.slots);
         program.constant("EXPERT_ROWS", self.routing.width);
         program.constant("TOKENS", self.tokens);
-        program.constant("FOLLOWS", self.follows);
+        program.constant("LISTS_AT", self.lists.offset);
+        program.constant("FOLLOWS", self.lists.are_made);
         program.constant("SHARES_INPUT", self.shares_input);
         program.address("routes", self.routing.routes);
     }
 
     /// The kernel that lists each expert's slots, if that is needed and has not been done.
     pub fn listing(&self, kernel: &Function) -> Option<Source> {
-        (self.tokens > 1 && !self.follows).then(|| {
+        (self.tokens > 1 && !self.lists.are_made).then(|| {
             let mut program = Program::new(kernel);
             self.declare(&mut program);
             let threads = self.slots().next_multiple_of(*LISTING_THREADS.start()).min(*LISTING_THREADS.end());

@@ -15,6 +15,7 @@ use num_integer::gcd;
 
 use self::columns::Columns;
 use self::experts::Experts;
+pub(crate) use self::experts::Lists;
 use self::tiling::Tiling;
 use self::weight::Weight;
 use crate::emit::{MOST_LANES, Purpose, Scope, row_function};
@@ -120,9 +121,8 @@ impl<'a> Matmul<'a> {
         self.experts.map_or(0, |experts| experts.scratch_bytes())
     }
 
-    /// Notes that the kernel always runs straight after another `experts` over the same routes.
-    pub(crate) fn follow_experts(&mut self) {
-        self.experts.iter_mut().for_each(|experts| experts.follows = true);
+    pub(crate) fn set_lists(&mut self, lists: Lists) {
+        self.experts.iter_mut().for_each(|experts| experts.lists = lists);
     }
 
     /// The most weight rows that one copy can bring into a tile of this width.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use ingot_codegen::BEST;
 use ingot_ir::interpret::Matrix;
 use ingot_ir::{Bucket, DType, Module, Numerics, Phase, Plan, Target};
-use ingot_passes::{Options, compile, shard};
+use ingot_passes::{Options, compile, default_buckets, shard};
 use ingot_runtime::cuda::LaunchOptions;
 
 use crate::gpu::{device_code, executor, targets};
