@@ -253,6 +253,8 @@ fn replay(path: &Path) -> Result<()> {
             "latency" => &latency,
             _ => theirs,
         }))?;
+        // A long table may be interrupted.
+        writer.flush()?;
     }
     Ok(writer.flush()?)
 }
