@@ -128,7 +128,7 @@ def compare(addresses: list[str], prompts: list[str], runs: int, temperature: fl
 
 
 def step_costs(addresses: list[str], runs: int) -> None:
-    """Print each server's time for a step, on an answer that is forced to repeat so that every step has drafts."""
+    """Print each server's time for a step. The answer is forced to repeat, so every step has drafts."""
     body = {"prompt": [100] * 128, "max_tokens": 400, "temperature": 0, "logit_bias": {"100": 100}}
 
     def step_ms(address: str) -> tuple[float, float]:

@@ -26,12 +26,18 @@ fn large_model() -> Compilation {
 #[test]
 fn fitted_buckets_are_faster_and_no_more_numerous() {
     let traffic = Traffic::parse(AWKWARD).unwrap();
-    let fit = large_model().fit_buckets(&traffic, None).unwrap();
-    assert!(fit.after.step_ns < fit.before.step_ns && fit.after.padding < fit.before.padding / 4.0, "{fit}");
+    let mut model = large_model();
+    let fit = model.fit_buckets(&traffic, None).unwrap();
+    assert!(fit.after.step_ns < fit.before.step_ns, "{fit}");
+    assert!([1152, 2304].iter().all(|size| model.settings.mixed_sizes.contains(size)), "{fit}");
     assert!(
         (20..=fit.before.buckets.len()).contains(&fit.after.buckets.len()),
         "spare buckets keep usual sizes"
     );
+
+    // Padding costs a decode next to nothing, so it gets a snug bucket only if no usual size has to go.
+    let roomy = large_model().fit_buckets(&traffic, Some(fit.before.buckets.len() + 4)).unwrap();
+    assert!(roomy.after.padding < roomy.before.padding / 4.0, "{roomy}");
 
     let mut model = large_model();
     let few = model.fit_buckets(&traffic, Some(6)).unwrap();
@@ -61,7 +67,7 @@ fn an_artifact_keeps_its_fitted_buckets_through_a_rebuild() {
     sandbox
         .run(&format!("compile model {flags} --traffic traffic.csv --max-buckets 5 -o old.ingot"))
         .prints("4.2% padding");
-    assert_eq!(Header::read(&sandbox.path("old.ingot")).unwrap().settings.mixed_sizes, [16, 24, 32, 64]);
+    assert_eq!(Header::read(&sandbox.path("old.ingot")).unwrap().settings.mixed_sizes, [8, 24, 32, 64]);
 
     sandbox.run("compile old.ingot -o new.ingot").logs(HIT);
     assert!(fs::read(sandbox.path("old.ingot")).unwrap() == fs::read(sandbox.path("new.ingot")).unwrap());
