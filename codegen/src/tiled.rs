@@ -21,7 +21,7 @@ impl<'a> Tiled<'a> {
         target: &Target,
         choose: Chooser,
     ) -> Result<Option<Self>> {
-        let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].op.is_matmul()) else {
+        let Some(anchor) = kernel.matmul() else {
             return Ok(None);
         };
         let matmul = Matmul::new(kernel, anchor, bucket, numerics)?;

@@ -186,6 +186,11 @@ impl Function {
         self.values().find(|&value| self[value].op.is_anchor())
     }
 
+    /// The anchor, if that is a matmul.
+    pub fn matmul(&self) -> Option<Value> {
+        self.anchor().filter(|&anchor| self[anchor].op.is_matmul())
+    }
+
     /// The anchor, if that is attention.
     pub fn attention(&self) -> Option<Value> {
         self.anchor().filter(|&anchor| matches!(self[anchor].op, Op::Attention { .. }))

@@ -142,7 +142,9 @@ impl Work {
 
 /// The parameters that make up the weight of a kernel's matmul, if it has one.
 fn weights(kernel: &Function) -> Vec<Value> {
-    let matmul = kernel.anchor().filter(|&anchor| kernel[anchor].op.is_matmul());
-    let parts = matmul.into_iter().flat_map(|matmul| kernel.ancestors(&kernel[matmul].operands[1..2]));
-    parts.filter(|&part| kernel[part].op == Op::Param).collect()
+    kernel
+        .matmul()
+        .into_iter()
+        .flat_map(|matmul| kernel.storage(kernel[matmul].operands[1]).parts())
+        .collect()
 }

@@ -154,8 +154,8 @@ impl<'a> Sharder<'a> {
 
 /// The tensor that a matmul multiplies by.
 fn weight_name<'a>(function: &'a Function, matmul: &Node) -> Option<&'a str> {
-    let weight = &function[*matmul.operands.get(1).filter(|_| matmul.op.is_matmul())?];
-    match &weight.operands.first().map_or(weight, |&codes| &function[codes]).op {
+    let &weight = matmul.operands.get(1).filter(|_| matmul.op.is_matmul())?;
+    match &function[function.storage(weight).codes].op {
         Op::Weight(name, _) => Some(name),
         _ => None,
     }

@@ -5,7 +5,7 @@ use ingot_cpu_kernels::attention::{Cache, Role};
 use ingot_cpu_kernels::linear::{PackedMatrix, Packing};
 use ingot_cpu_kernels::{Buffer, InstructionSet};
 use ingot_ir::plan::{PAGE_TOKENS, Place, Recipe};
-use ingot_ir::{Op, Plan, Type};
+use ingot_ir::{Plan, Type};
 use ingot_models::Weights;
 use rayon::prelude::*;
 use sysinfo::System;
@@ -67,11 +67,7 @@ fn cache_roles(plan: &Plan) -> Result<Vec<Role>> {
     let mut roles = vec![None; plan.caches.len()];
     for call in plan.schedules.iter().flat_map(|schedule| &schedule.calls) {
         let kernel = &plan.kernels[call.kernel];
-        let Some(attention) =
-            kernel.anchor().filter(|&anchor| matches!(kernel[anchor].op, Op::Attention { .. }))
-        else {
-            continue;
-        };
+        let Some(attention) = kernel.attention() else { continue };
         for (&operand, role) in kernel[attention].operands[1..].iter().zip([Role::Keys, Role::Values]) {
             if let Place::Cache(index) = call.arguments[Argument::of(kernel, operand)?.index] {
                 ensure!(

@@ -14,7 +14,7 @@ pub use self::host::HostSpeculator;
 pub use self::lane::{Drafts, Lane, Verdict};
 use crate::step::Capacity;
 
-/// The most drafts that a sequence brings to one step. With its newest token, they fill the smallest mixed bucket.
+/// The most drafts that a sequence brings to one step. With its newest token, they fill a bucket of 16.
 pub const MAX_DRAFTS: usize = 15;
 
 /// How an executor speculates.
