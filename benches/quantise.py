@@ -232,6 +232,10 @@ def load(folder: Path, dtype: torch.dtype, fp8_cache: bool = False) -> Any:
     if any(group["input_activations"] for group in quantisation.get("config_groups", {}).values()):
         for name, module in projections(model).items():
             module.register_forward_pre_hook(partial(quantise_input, tensors.get(f"{name}.input_scale")))
+    if "weight_block_size" in quantisation:
+        for module in projections(model).values():
+            if module.in_features % BLOCK == 0:
+                module.register_forward_pre_hook(quantise_groups)
     if fp8_cache:
         model.set_attn_implementation("fp8_cache")
         for (index, layer), name in product(enumerate(model.model.layers), ["k_scale", "v_scale"]):
@@ -242,6 +246,11 @@ def load(folder: Path, dtype: torch.dtype, fp8_cache: bool = False) -> Any:
 
 def quantise_input(scale: torch.Tensor | None, _: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
     return through_fp8(inputs[0], row_scales(inputs[0]) if scale is None else scale)
+
+
+def quantise_groups(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    groups = inputs[0].unflatten(-1, (-1, BLOCK))
+    return through_fp8(groups, row_scales(groups)).flatten(-2)
 
 
 def main() -> None:

@@ -3,6 +3,9 @@
 pub const MAX: f32 = 448.0;
 pub const LEAST: f32 = LEAST_NORMAL / 8.0;
 
+/// The columns that share a scale, where both factors of a product have several in a row.
+pub const GROUP: usize = 128;
+
 /// Stands in for a scale that would be zero.
 pub const LEAST_SCALE: f32 = 1e-12;
 

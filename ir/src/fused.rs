@@ -61,15 +61,17 @@ pub struct Routing {
     pub routes: Value,
 }
 
-/// The matrices that a matmul's weight is stored as.
+/// The matrices that a matmul's weight or input is stored as.
 #[derive(Clone, Copy, Debug)]
 pub struct Storage<'a> {
-    /// The weight itself, unless it is dequantised.
+    /// The operand itself, unless it is dequantised.
     pub codes: Value,
     /// Nothing, or the scales and perhaps the zeros.
     pub factors: &'a [Value],
     /// How many columns share their factors: a whole row, if there are none.
     pub group: usize,
+    /// How many rows do.
+    pub height: usize,
 }
 
 impl Storage<'_> {
@@ -202,10 +204,12 @@ impl Function {
         if is_per_output { Rows::Outputs } else { Rows::Tokens }
     }
 
-    pub fn storage(&self, weight: Value) -> Storage<'_> {
-        match (&self[weight].op, &self[weight].operands[..]) {
-            (&Op::Dequantise { group }, &[codes, ref factors @ ..]) => Storage { codes, factors, group },
-            _ => Storage { codes: weight, factors: &[], group: self[weight].ty.cols },
+    pub fn storage(&self, operand: Value) -> Storage<'_> {
+        match (&self[operand].op, &self[operand].operands[..]) {
+            (&Op::Dequantise { group, height }, &[codes, ref factors @ ..]) => {
+                Storage { codes, factors, group, height }
+            }
+            _ => Storage { codes: operand, factors: &[], group: self[operand].ty.cols, height: 1 },
         }
     }
 

@@ -97,7 +97,7 @@ impl<W: Fn(&str, Type) -> Matrix> Interpreter<W> {
             Op::Table(values) => vec![values.iter().map(|value| value.get()).collect()],
             Op::Const(value) => vec![vec![value.get()]],
             Op::Concat => operands.iter().copied().flatten().cloned().collect(),
-            &Op::Dequantise { group } => map_rows(&|row, w| {
+            &Op::Dequantise { group, .. } => map_rows(&|row, w| {
                 let centre = if self.main[node.operands[0]].ty.dtype == DType::U4 { 8.0 } else { 0.0 };
                 let zero = |col: usize| operands.get(2).map_or(centre, |zeros| zeros[row][col / group]);
                 (0..w.len()).map(|col| (w[col] - zero(col)) * operands[1][row][col / group]).collect()

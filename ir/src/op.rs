@@ -25,9 +25,12 @@ pub enum Op {
     /// `concat w…` stacks the rows of weights. It happens once, as they load.
     Concat,
     /// `dequantise w, scales, zeros` is `(w - zeros) · scales`, where those have a column for each `group` of
-    /// `w`'s. Without zeros, FP8 is centred on 0 and 4-bit codes on 8. It happens inside a matmul's main loop.
+    /// `w`'s. Without zeros, FP8 is centred on 0 and 4-bit codes on 8. It happens inside a matmul's main loop,
+    /// and `w` may also be the FP8 input of a `linear`.
     Dequantise {
         group: usize,
+        /// A promise that each run of this many rows has equal scales, so that a kernel may read just one's.
+        height: usize,
     },
     Unary(Unary),
     /// Operands broadcast as [`Type::broadcast_column`] says.

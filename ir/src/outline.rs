@@ -15,8 +15,8 @@ pub struct Outlined {
 }
 
 impl Function {
-    /// Whether the value is a constant or arithmetic on weights alone. Such a value is never stored: each
-    /// group that reads it gets a copy of the computation.
+    /// Whether the value is a constant, a `dequantise`, or arithmetic on weights alone. Such a value is never
+    /// stored: each group that reads it gets a copy of the computation.
     pub fn is_rematerialised(&self, value: Value) -> bool {
         let node = &self[value];
         matches!(node.op, Op::Const(_) | Op::Dequantise { .. })

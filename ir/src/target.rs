@@ -70,6 +70,11 @@ impl Target {
         self.sm >= Some(89)
     }
 
+    /// Whether it can do so when both factors' scales change along the depth.
+    pub fn multiplies_fp8_blocks(&self) -> bool {
+        self.sm == Some(90)
+    }
+
     /// The time of a collective around a ring, at four fifths of the rate of NVLink or of PCIe 4.
     pub fn exchange_ns(&self, Exchange { collective, ranks, operand }: Exchange, bucket: Bucket) -> f64 {
         let link = match self.sm {

@@ -34,7 +34,16 @@ impl Op {
                 let rows: Option<usize> = parts.iter().map(|w| w.fixed_rows()).sum();
                 ty(Rows::Fixed(rows.context("only weights can be concatenated")?), first.cols)
             }
-            (&Op::Dequantise { group }, [w, factors @ ..])
+            (&Op::Dequantise { group, height: 1 }, [x, scales])
+                if x.is_activation() && x.dtype == DType::E4M3 && dtype.is_plain_float() =>
+            {
+                ensure!(
+                    divides(group, x.cols) && *scales == Type::new(DType::F32, x.rows, x.cols / group),
+                    "{x} needs an f32 scale for each whole group of each row"
+                );
+                ty(x.rows, x.cols)
+            }
+            (&Op::Dequantise { group, height: 1.. }, [w, factors @ ..])
                 if w.fixed_rows().is_some() && dtype.is_plain_float() =>
             {
                 let most_factors = match w.dtype {
@@ -278,6 +287,13 @@ impl Function {
                 (op, [_, weight, ..]) if op.is_matmul() => {
                     let is_quantised = matches!(self[*weight].op, Op::Dequantise { .. });
                     ensure!(is_stored(weight) || is_quantised, "a matmul needs a stored weight");
+                }
+                (Op::Dequantise { .. }, _) if node.ty.is_activation() => {
+                    let is_multiplied = self.users(value).all(|user| self[user].op == Op::Linear);
+                    ensure!(
+                        is_multiplied && !self.results.contains(&value),
+                        "`dequantise` takes an activation only to a `linear`"
+                    );
                 }
                 (Op::Dequantise { .. }, parts) => {
                     let is_multiplied = self.users(value).all(|user| self[user].op.is_matmul());

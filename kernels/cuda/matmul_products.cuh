@@ -1,4 +1,4 @@
-// The two ways in which Hopper's warpgroups multiply a stage of the ring.
+// The three ways in which Hopper's warpgroups multiply a stage of the ring.
 //
 // A stage holds BOXES of 128 bytes of each input row, and then WEIGHT_BYTES of each weight row. `multiply`
 // starts a stage's products, and calls back once the previous stage's have ended. Wgmma::run is the
@@ -15,8 +15,8 @@ template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct 
   const int first_row;
   float sums[SLABS][COLS / 2];
 
-  template <class Row>
-  INLINE DirectProduct(const Program&, int group, Row, int) : first_row(group * SLABS * 64) {}
+  template <class R, class Row>
+  INLINE DirectProduct(const Program&, int group, R, Row, int) : first_row(group * SLABS * 64) {}
 
   template <class F> INLINE void multiply(u32 stage, int step, F previous_ended) {
     const u64 inputs = describe(stage + first_row * 128), weights = describe(stage + ROWS * 128);
@@ -42,6 +42,75 @@ template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct 
   }
 };
 
+// FP8 factors whose scales change with every step. Each step is a direct product of its own, which is then
+// scaled and added to the totals. Each RUN of slots has its own weight scale.
+template <class Program, int ROWS, int COLS, int GROUPS, class Wgmma>
+struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
+  using Direct = DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma>;
+  static constexpr int RUN = Program::SCALE_RUN, STEPS = Program::K / 128;
+  static_assert(Direct::SLABS == 1 && RUN % 8 == 0 && COLS <= 8 * RUN);
+  const Program& program;
+  const int group, own_step;
+  u32 input_rows[2], run_row;
+  // Each four lanes hold the scales of four steps, for two input rows and for one run, and load those of the
+  // next four meanwhile.
+  Packed<f32, 1> held_inputs[2], coming_inputs[2];
+  decltype(Program{}.factors(0, 0).scale) held_weight, coming_weight;
+  float totals[COLS / 2] = {};
+
+  template <class R, class Row>
+  INLINE PromotingProduct(const Program& program, int group, R rows, Row weight_row, int first_step)
+      : Direct(program, group, rows, weight_row, first_step),
+        program(program),
+        group(group),
+        own_step(first_step + lane_id() % 4),
+        run_row(weight_row(lane_id() / 4 * RUN % COLS)) {
+    const int row = this->first_row + warp_id() % 4 * 16 + lane_id() / 4;
+    unrolled_for (int i = 0; i < 2; ++i) input_rows[i] = rows.input_row(least(row + 8 * i, rows.count - 1));
+    load_weight_scale(0);
+  }
+
+  INLINE void load_weight_scale(int step) {
+    coming_weight = program.factors(run_row, (own_step + step) * 128).scale;
+  }
+
+  INLINE void load_input_scales(int step) {
+    unrolled_for (int i = 0; i < 2; ++i)
+      coming_inputs[i] =
+          fetch<1>(program.input_scales() + (input_rows[i] * STEPS + least(own_step + step, STEPS - 1)));
+  }
+
+  // The second warpgroup starts each step behind the first, so that one multiplies while the other adds.
+  INLINE void take_turn(int waiting_group) const {
+    if (GROUPS == 2 && group == waiting_group) await_barrier(4, 256);
+  }
+
+  template <class F> INLINE void multiply(u32 stage, int step, F previous_ended) {
+    // Only a stage's arrival shows that the previous kernel has written these.
+    if (step == 0) load_input_scales(0);
+    take_turn(1);
+    Direct::multiply(stage, 0, previous_ended);
+    take_turn(0);
+
+    if (step % 4 == 0) {
+      held_inputs[0] = coming_inputs[0], held_inputs[1] = coming_inputs[1], held_weight = coming_weight;
+      load_input_scales(step + 4), load_weight_scale(step + 4);
+    }
+    const auto input_scales =
+        tabulate<2>([&](int i) { return widen(from_neighbour(held_inputs[i], step % 4))[0]; });
+    const auto weight_scales = tabulate<COLS / RUN>(
+        [&](int run) { return __shfl_sync(~0u, widen(held_weight)[0], 4 * run + step % 4); });
+    Direct::finish();
+    unrolled_for (int i = 0; i < COLS / 2; ++i)
+      totals[i] = fmaf(this->sums[0][i], input_scales[i / 2 % 2] * weight_scales[2 * i / RUN], totals[i]);
+    pin(totals);
+  }
+
+  INLINE void finish() {
+    unrolled_for (int i = 0; i < COLS / 2; ++i) this->sums[0][i] = totals[i];
+  }
+};
+
 // Codes that must be widened. Only the left factor can come from registers, so that is the weights: 64 rows
 // for each warpgroup.
 template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct WideningProduct {
@@ -58,8 +127,8 @@ template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct 
   Factors held[2], coming[2];
   float sums[ROWS / 2];
 
-  template <class Row>
-  INLINE WideningProduct(const Program& program, int group, Row weight_row, int first_step)
+  template <class R, class Row>
+  INLINE WideningProduct(const Program& program, int group, R, Row weight_row, int first_step)
       : program(program),
         slot(64 * group + warp_id() % 4 * 16 + lane_id() / 4),
         first_col(first_step * STEP),

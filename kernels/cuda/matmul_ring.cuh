@@ -135,8 +135,8 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FE
   }
 
   static INLINE Product start(const Program& program, const RowTiles& tiles, Job job, int group) {
-    return {program, group, [&](int slot) { return weight_row(program, tiles, job.position, slot); },
-            job.first_step};
+    return {program, group, tiles.template rows<32>(job.position.row_tile),
+            [&](int slot) { return weight_row(program, tiles, job.position, slot); }, job.first_step};
   }
 
   // `end` is the index after the kernel's last stage.

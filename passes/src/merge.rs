@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use ingot_ir::{Function, Module, Op, Rows, Type, Value};
 use itertools::Itertools;
+use num_integer::gcd;
 
 use crate::{Fired, Rule};
 
@@ -71,14 +72,17 @@ fn merge(old: &Function, is_private: impl Fn(Value) -> bool, fired: &mut Fired) 
 /// Stacks weights of `old` in `new`. Scales and zeros are stacked as their codes are.
 fn stack(old: &Function, weights: &[Value], params: &HashMap<Value, Value>, new: &mut Function) -> Value {
     let first = &old[weights[0]];
-    let rows = Rows::Fixed(weights.iter().filter_map(|&weight| old[weight].ty.fixed_rows()).sum());
-    let (op, operands) = if let Op::Dequantise { .. } = first.op {
+    let rows = weights.iter().filter_map(|&weight| old[weight].ty.fixed_rows());
+    let (op, operands) = if let Op::Dequantise { group, .. } = first.op {
+        // A partial block at the end of one weight shifts the blocks of the next.
+        let height =
+            weights.iter().map(|&weight| old.storage(weight).height).chain(rows.clone()).fold(0, gcd);
         let parts = |index: usize| weights.iter().map(|&weight| old[weight].operands[index]).collect_vec();
         let stacks = (0..first.operands.len()).map(|index| stack(old, &parts(index), params, new));
-        (first.op.clone(), stacks.collect_vec())
+        (Op::Dequantise { group, height }, stacks.collect_vec())
     } else {
         let copy = |weight| params.get(weight).copied().unwrap_or_else(|| new.keep(old[*weight].clone()));
         (Op::Concat, weights.iter().map(copy).collect())
     };
-    new.push(op, &operands, Type { rows, ..first.ty })
+    new.push(op, &operands, Type { rows: Rows::Fixed(rows.sum()), ..first.ty })
 }

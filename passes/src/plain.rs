@@ -10,7 +10,9 @@ use crate::memory::Arena;
 /// Gives each op a kernel of its own.
 pub fn unfused(module: &Module) -> Module {
     let flat = module.inlined().without_dead_code();
-    let per_step = flat.nodes().filter(|(_, node)| !node.op.is_external() && node.ty.fixed_rows().is_none());
+    let per_step = flat.nodes().filter(|&(value, node)| {
+        !node.op.is_external() && node.ty.fixed_rows().is_none() && !flat.is_rematerialised(value)
+    });
     let kernels: Vec<_> = per_step.map(|(value, _)| BTreeSet::from([value])).collect();
     Module { bucket: module.bucket, ..Module::outlined(&flat, &kernels) }
 }

@@ -27,7 +27,7 @@ pub enum Rule {
     /// In a decode step every token is an output.
     KeepAllRows,
 
-    /// Multiplies FP8 activations as they are, and applies their scale to the product.
+    /// Multiplies FP8 activations as they are, and applies their scales to the product or to its parts.
     MultiplyInFp8,
     /// Leaves activations unquantised, so that the main loop widens the weights to their type.
     WidenWeights,

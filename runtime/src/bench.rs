@@ -114,8 +114,8 @@ impl Work {
         let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].operands.len() > 1) else {
             return Self { bytes: 0, flops: 0, pace: 1.0 };
         };
-        let ([input, read], cols) =
-            ([0, 1].map(|index| kernel[kernel[anchor].operands[index]].ty), kernel[anchor].ty.cols);
+        let stored = |index: usize| kernel[kernel.storage(kernel[anchor].operands[index]).codes].ty;
+        let ([input, read], cols) = ([0, 1].map(stored), kernel[anchor].ty.cols);
         let Op::Attention { window, .. } = kernel[anchor].op else {
             let (rows, bytes) = (rows(kernel, step), |&part: &Value| {
                 kernel[part].ty.fixed_rows().unwrap_or(0) * kernel[part].ty.row_bytes()

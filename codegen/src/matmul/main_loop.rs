@@ -32,6 +32,7 @@ impl Matmul<'_> {
             Engine::Wgmma { groups, .. } | Engine::Persistent { groups } => {
                 let (product, form, width) = match self.widens() {
                     true => ("WideningProduct", Form::Registers, rows),
+                    false if self.promotes() => ("PromotingProduct", Form::Shared, cols),
                     false => ("DirectProduct", Form::Shared, cols),
                 };
                 declarations = wgmma::declare("Multiply", form, self.dtype, width);

@@ -7,9 +7,9 @@ mod main_loop;
 pub mod tiling;
 mod weight;
 
-use anyhow::Result;
-use ingot_ir::fused::{Footprint, Section};
-use ingot_ir::{Bucket, DType, Function, Numerics, Op, Target, Value};
+use anyhow::{Result, ensure};
+use ingot_ir::fused::{Footprint, Section, Storage};
+use ingot_ir::{Bucket, DType, Function, Numerics, Op, Target, Value, e4m3};
 use itertools::Itertools;
 use num_integer::gcd;
 
@@ -29,6 +29,8 @@ const LOADS_IN_FLIGHT: usize = 8;
 pub struct Matmul<'a> {
     pub kernel: &'a Function,
     input: Value,
+    /// The input's scale for each row and step, if the main loop must apply those.
+    input_scales: Option<Value>,
     weight: Weight<'a>,
     dtype: DType,
     product: DType,
@@ -51,7 +53,14 @@ impl<'a> Matmul<'a> {
         numerics: Numerics,
     ) -> Result<Self> {
         let [input, weight] = [0, 1].map(|index| kernel[anchor].operands[index]);
+        let Storage { codes: input, factors, group, .. } = kernel.storage(input);
         let (ty, weight) = (kernel[input].ty, Weight::new(kernel, weight)?);
+        let is_in_blocks = weight.dtype() == DType::E4M3 && [group, weight.group] == [e4m3::GROUP; 2];
+        ensure!(
+            factors.iter().all(|&scales| is_in_blocks && kernel[scales].op == Op::Param),
+            "on a GPU, a dequantised input needs stored scales and an FP8 weight, both in groups of {}",
+            e4m3::GROUP
+        );
         let sections = Section::all(kernel.results.iter().copied(), &kernel.footprints(anchor));
         let (tokens, depth) = (bucket.rows(ty.rows), weight.ty.cols);
         let experts = kernel
@@ -67,6 +76,7 @@ impl<'a> Matmul<'a> {
         Ok(Self {
             kernel,
             input,
+            input_scales: factors.first().copied(),
             weight,
             dtype: ty.dtype,
             product: kernel[anchor].ty.dtype,
@@ -92,6 +102,11 @@ impl<'a> Matmul<'a> {
     /// Whether the main loop turns the weights into the inputs' type.
     fn widens(&self) -> bool {
         self.weight.dtype() != self.dtype
+    }
+
+    /// Whether the main loop scales each step's product, and adds it up outside the tensor cores.
+    fn promotes(&self) -> bool {
+        self.input_scales.is_some()
     }
 
     /// How each section divides into tiles of this width, if all of them can.
@@ -130,6 +145,12 @@ impl<'a> Matmul<'a> {
         self.columns(tile_cols).iter().flatten().map(|columns| columns.run).fold(tile_cols / sharers, gcd)
     }
 
+    /// The most slots of a tile of this width that are sure to have the same weight scales.
+    fn scale_run(&self, tile_cols: usize) -> usize {
+        let taps = self.weight_rows.iter().flat_map(|footprint| &footprint.taps).copied();
+        taps.chain([self.weight.height]).fold(self.run(tile_cols, 1), gcd)
+    }
+
     pub(crate) fn sources(&self, tiling: &Tiling, target: &Target) -> Vec<Source> {
         let mut program = Program::over_tiles(self.kernel, self.numerics);
         program.line(String::new());
@@ -146,6 +167,10 @@ impl<'a> Matmul<'a> {
             program.row_function("input", Purpose::Return(self.input), self.depth, MOST_LANES);
         } else {
             program.address("input", self.input);
+        }
+        if let Some(scales) = self.input_scales {
+            program.address("input_scales", scales);
+            program.constant("SCALE_RUN", self.scale_run(tiling.cols));
         }
         self.add_epilogues(&mut program, tiling);
         let listing = self.experts.and_then(|experts| experts.listing(self.kernel));

@@ -1,5 +1,6 @@
 //! The ways that a matmul can be tiled on a target.
 
+use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
 use ingot_ir::fused::MAX_PROLOGUE_ROWS;
@@ -17,6 +18,8 @@ const REGISTERS: usize = 64 * 1024;
 const MOST_STAGES: usize = 12;
 /// Narrower tiles take no less time for a step.
 const NARROWEST_QUICK_TILE: usize = 32;
+/// From this many rows on, DeepGEMM has pairs of blocks share their fetches.
+const SHARED_ROWS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
@@ -95,7 +98,11 @@ impl Matmul<'_> {
             tiled.retain(|tiling| {
                 self.fits(tiling, target) && split.is_none_or(|split| split == tiling.split())
             });
-            tilings.extend(if tiled.is_empty() { self.mma_tilings(target) } else { tiled });
+            tilings.extend(if tiled.is_empty() && !self.promotes() {
+                self.mma_tilings(target)
+            } else {
+                tiled
+            });
         }
         tilings.retain(|tiling| self.fits(tiling, target));
         // A queue has the shortest path from its inputs to its results, which counts until experts are many.
@@ -103,7 +110,23 @@ impl Matmul<'_> {
         tilings.sort_by_cached_key(|tiling| {
             (tiling.is_narrow() != is_short, self.estimate_ns(tiling, target) as u64)
         });
+        if self.promotes()
+            && let Some(first) = self.fewest_waves(&tilings, target)
+        {
+            tilings[..=first].rotate_right(1);
+        }
         tilings
+    }
+
+    /// The index of DeepGEMM's choice, since the estimate is not fitted to promotion: the tallest tile, at the
+    /// width that takes the fewest waves and fills the last one best.
+    fn fewest_waves(&self, tilings: &[Tiling], target: &Target) -> Option<usize> {
+        tilings.iter().position_min_by_key(|tiling| {
+            let blocks = self.row_tiles(tiling) * self.column_tiles(tiling);
+            let (waves, shares) = (blocks.div_ceil(target.cores), self.rows >= SHARED_ROWS);
+            let unlike = [tiling.is_persistent() != (waves > 1), (tiling.sharers > 1) != shares];
+            (tiling.split(), Reverse(tiling.rows), waves, Reverse(blocks), unlike)
+        })
     }
 
     /// Every bucket must split alike. A deep and narrow matmul gains more by that in small ones than it loses in large.
@@ -141,6 +164,8 @@ impl Matmul<'_> {
             Engine::Wgmma { groups, .. } | Engine::Persistent { groups } => {
                 let held = if self.widens() {
                     rows / 2 + 20 + 4 * factors
+                } else if self.promotes() {
+                    cols + 12
                 } else {
                     rows.div_ceil(64 * groups) * cols / 2
                 };
@@ -215,7 +240,7 @@ impl Matmul<'_> {
     fn wgmma_tilings(&self, target: &Target) -> Vec<Tiling> {
         // A mixed step seldom has more than a few outputs, which tall or shared tiles would pad.
         let is_sparse = self.kernel.extent() == Rows::Outputs;
-        let tallest = if is_sparse { 128 } else { 256 };
+        let tallest = if is_sparse || self.promotes() { 128 } else { 256 };
         let whole = self.rows.next_multiple_of(if self.rows < 64 { 8 } else { 64 });
         let heights =
             [whole, 64, 128, 192, 256].into_iter().filter(|&rows| rows <= whole.min(tallest)).unique();
@@ -224,6 +249,11 @@ impl Matmul<'_> {
             .filter(|&cols: &usize| cols.is_power_of_two() || self.experts.is_none())
             .filter(|&cols| {
                 self.run(cols, 1).is_multiple_of(8) && (cols.is_multiple_of(64) || !self.widens())
+            })
+            // A warp holds the scales of eight runs, each of whole fragments.
+            .filter(|&cols| {
+                !self.promotes()
+                    || (self.scale_run(cols).is_multiple_of(8) && cols <= 8 * self.scale_run(cols))
             });
         let groups = |rows: usize, cols: usize| if self.widens() { cols / 64 } else { rows.div_ceil(64) };
         // One warp cannot gather a tall tile's rows as fast as they are multiplied.

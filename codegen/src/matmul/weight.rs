@@ -19,12 +19,14 @@ pub struct Weight<'a> {
     pub ty: Type,
     /// The scales, and perhaps the zeros, that the main loop applies.
     pub factors: &'a [Value],
-    group: usize,
+    pub group: usize,
+    /// Aligned runs of this many rows have the same factors.
+    pub height: usize,
 }
 
 impl<'a> Weight<'a> {
     pub fn new(kernel: &'a Function, weight: Value) -> Result<Self> {
-        let Storage { codes, factors, group } = kernel.storage(weight);
+        let Storage { codes, factors, group, height } = kernel.storage(weight);
         // A thread loads sixteen bytes at a time.
         let (ty, run) = (kernel[codes].ty, 128 / kernel[codes].ty.dtype.bits());
         let Type { dtype, cols, .. } = ty;
@@ -36,7 +38,7 @@ impl<'a> Weight<'a> {
             group.is_multiple_of(GROUP_GRAIN) || group >= cols,
             "quantised weights on a GPU need groups of a multiple of {GROUP_GRAIN}, not {group}"
         );
-        Ok(Self { codes, ty, factors, group })
+        Ok(Self { codes, ty, factors, group, height })
     }
 
     pub fn dtype(&self) -> DType {

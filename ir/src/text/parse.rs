@@ -168,7 +168,10 @@ impl<'a> Words<'a> {
                 Op::Table(values.collect::<Result<_>>()?)
             }
             "concat" => Op::Concat,
-            "dequantise" => Op::Dequantise { group: self.field("group")? },
+            "dequantise" => Op::Dequantise {
+                group: self.field("group")?,
+                height: if self.0.last() == Some(&"height") { self.field("height")? } else { 1 },
+            },
             "slice" => Op::Slice { start: self.field("start")?, width: self.field("width")? },
             "rope" => Op::Rope { head: self.field("head")? },
             "permute" => Op::Permute,

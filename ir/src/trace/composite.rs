@@ -72,7 +72,12 @@ impl Tensor<'_> {
 
     /// The scale at which each row fills the range of FP8. A row of zeros gets a small one.
     pub fn fp8_scale(self) -> Self {
-        let peak = self.unary(Unary::Abs).reduce(Reduce::Peak, self.ty.cols);
+        self.fp8_scales(self.ty.cols)
+    }
+
+    /// The same for each run of `group` columns.
+    pub fn fp8_scales(self, group: usize) -> Self {
+        let peak = self.unary(Unary::Abs).reduce(Reduce::Peak, group);
         (peak * e4m3::MAX.recip()).with_constant(Binary::Max, e4m3::LEAST_SCALE)
     }
 

@@ -75,11 +75,16 @@ impl<'t> Tensor<'t> {
 
     /// The weight that these codes stand for. The scales and zeros have a column for each `group` of theirs.
     pub fn dequantise(self, group: usize, scales: Self, zeros: Option<Self>) -> Self {
-        let (tracer, op) = (self.tracer, Op::Dequantise { group });
+        let (tracer, op) = (self.tracer, Op::Dequantise { group, height: 1 });
         match zeros {
             Some(zeros) => tracer.apply(op, [self, scales, zeros], tracer.dtype),
             None => tracer.apply(op, [self, scales], tracer.dtype),
         }
+    }
+
+    /// The same where each `height` rows have equal scales.
+    pub fn dequantise_blocks(self, [height, group]: [usize; 2], scales: Self) -> Self {
+        self.tracer.apply(Op::Dequantise { group, height }, [self, scales], self.tracer.dtype)
     }
 
     pub fn rope(self, rotation: Rotation<'t>, head: usize) -> Self {

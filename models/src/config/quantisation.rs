@@ -1,6 +1,7 @@
 //! How a checkpoint's projections are quantised, from any of the ways that configs say so.
 
 use anyhow::{Context, Result, bail, ensure};
+use ingot_ir::e4m3;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -54,6 +55,8 @@ pub enum Activations {
     Static,
     /// By token.
     Dynamic,
+    /// By token and by [`e4m3::GROUP`] columns.
+    Grouped,
 }
 
 impl Quantisation {
@@ -115,21 +118,23 @@ impl Quantisation {
 
 fn fp8(fields: &Fields) -> Result<Scheme> {
     fields.only("fmt", "e4m3".to_owned())?;
-    if let Some((rows, cols)) = fields.get("weight_block_size")? {
-        return fp8_blocks(rows, cols, "weight_scale_inv");
-    }
     let activations = match fields.get::<String>("activation_scheme")?.as_deref() {
         Some("static") => Activations::Static,
         Some("dynamic") | None => Activations::Dynamic,
         Some(other) => bail!("`activation_scheme` is `{other}`, but must be static or dynamic"),
     };
-    Ok(Scheme { weights: Storage::Fp8 { by_row: false }, activations })
+    match fields.get("weight_block_size")? {
+        Some((rows, cols)) => fp8_blocks(rows, cols, "weight_scale_inv", activations),
+        None => Ok(Scheme { weights: Storage::Fp8 { by_row: false }, activations }),
+    }
 }
 
-/// The main loop widens these to the activations' type, so nothing would be gained by quantising those.
-fn fp8_blocks(rows: u16, cols: usize, scales: &'static str) -> Result<Scheme> {
+/// Dynamic scales follow the blocks. Main loops widen any other kind, so quantising its inputs would gain nothing.
+fn fp8_blocks(rows: u16, cols: usize, scales: &'static str, inputs: Activations) -> Result<Scheme> {
     ensure!(rows > 0 && cols > 0, "a block of scales cannot be empty");
-    Ok(Scheme { weights: Storage::Fp8Blocks { rows, cols, scales }, activations: Activations::Exact })
+    let is_grouped = inputs == Activations::Dynamic && cols == e4m3::GROUP;
+    let activations = if is_grouped { Activations::Grouped } else { Activations::Exact };
+    Ok(Scheme { weights: Storage::Fp8Blocks { rows, cols, scales }, activations })
 }
 
 fn awq(fields: &Fields) -> Result<Scheme> {
@@ -201,7 +206,7 @@ fn compressed_group(group: &Fields) -> Result<Scheme> {
         }
         ("float", 8, "block") if symmetric => {
             let (rows, cols) = weights.require("block_structure")?;
-            fp8_blocks(rows, cols, "weight_scale")
+            fp8_blocks(rows, cols, "weight_scale", activations)
         }
         ("int", 4, "channel") => int4(format, -1, symmetric, false),
         ("int", 4, "group") => {

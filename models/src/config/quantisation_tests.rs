@@ -22,7 +22,9 @@ fn fp8(strategy: &str) -> Value {
 #[test]
 fn each_method_says_how_projections_are_stored_and_leaves_the_head_alone() {
     let int4 = |format, group, symmetric| Storage::Int4 { format, group, symmetric, scattered: false };
-    let blocks = Storage::Fp8Blocks { rows: 128, cols: 64, scales: "weight_scale_inv" };
+    let blocks = |cols, scales| Storage::Fp8Blocks { rows: 128, cols, scales };
+    let by_block = json!({"type": "float", "strategy": "block", "block_structure": [128, 128]});
+    let per_128 = json!({"type": "float", "strategy": "group", "group_size": 128, "dynamic": true});
     let by_group = json!({"num_bits": 4, "strategy": "group", "group_size": 32, "actorder": "weight"});
     for (config, weights, activations) in [
         (compressed(fp8("tensor"), fp8("tensor")), Storage::Fp8 { by_row: false }, Activations::Static),
@@ -37,7 +39,18 @@ fn each_method_says_how_projections_are_stored_and_leaves_the_head_alone() {
             Storage::Fp8 { by_row: false },
             Activations::Static,
         ),
-        (json!({"quant_method": "fp8", "weight_block_size": [128, 64]}), blocks, Activations::Exact),
+        (
+            json!({"quant_method": "fp8", "weight_block_size": [128, 64]}),
+            blocks(64, "weight_scale_inv"),
+            Activations::Exact,
+        ),
+        (
+            json!({"quant_method": "fp8", "weight_block_size": [128, 128]}),
+            blocks(128, "weight_scale_inv"),
+            Activations::Grouped,
+        ),
+        (compressed(by_block.clone(), per_128), blocks(128, "weight_scale"), Activations::Grouped),
+        (compressed(by_block, Value::Null), blocks(128, "weight_scale"), Activations::Exact),
         (
             json!({"quant_method": "awq", "version": "GEMM"}),
             int4(Int4Format::Awq, Some(128), false),

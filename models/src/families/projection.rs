@@ -2,7 +2,8 @@
 
 use std::slice;
 
-use ingot_ir::{Binary, DType, Tensor};
+use ingot_ir::{Binary, DType, Tensor, e4m3};
+use num_integer::gcd;
 
 use crate::config::{Activations, Int4Format, Scheme, Storage};
 use crate::weights::stacked;
@@ -90,6 +91,9 @@ impl<'t> Scope<'t> {
         let x = match (self.activations(), scale) {
             (Activations::Static, Some(scale)) => x.through_fp8(scale),
             (Activations::Dynamic, _) => x.through_fp8(x.fp8_scale()),
+            (Activations::Grouped, _) if x.ty().cols.is_multiple_of(e4m3::GROUP) => {
+                x.through_fp8(x.fp8_scales(e4m3::GROUP))
+            }
             _ => x,
         };
         let (shape, scale_cols) = ([width, x.ty().cols], |by_row| if by_row { width } else { 1 });
@@ -114,7 +118,10 @@ impl<'t> Scope<'t> {
             Some(Storage::Fp8Blocks { rows: height, cols: group, scales }) => {
                 let scales =
                     self.tensor(scales, View::Repeated(height), DType::F32, [rows, cols.div_ceil(group)]);
-                self.tensor("weight", View::Whole, DType::E4M3, shape).dequantise(group, scales, None)
+                // Each of a stack of modules starts its blocks afresh.
+                let height = gcd(height.into(), rows / stacked::names(self.name()).0);
+                self.tensor("weight", View::Whole, DType::E4M3, shape)
+                    .dequantise_blocks([height, group], scales)
             }
             Some(Storage::Int4 { format, group, symmetric, scattered }) => {
                 let (group, [codes, scales, zeros]) =

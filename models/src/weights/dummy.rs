@@ -7,6 +7,7 @@ use ingot_ir::interpret::random_matrix;
 use ingot_ir::plan::Part;
 use ingot_ir::{Rows, Type};
 
+use super::View;
 use super::elements::encode;
 
 /// Rows are pasted together from runs of a small random pool.
@@ -21,8 +22,10 @@ pub fn read(part: &Part, ty: Type, rows: Range<usize>, into: &mut [u8]) {
     let mut pool = vec![0; pool_rows * ty.row_bytes()];
     encode(ty.dtype, &values, &mut pool);
 
+    // Kernels count on the rows of a block having the same scales.
+    let height = if let (_, View::Repeated(times)) = View::parse(&part.name) { times.into() } else { 1 };
     for (row, bytes) in rows.zip(into.chunks_mut(ty.row_bytes())) {
-        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((&part.name, row));
+        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((&part.name, row / height));
         let mut rng = fastrand::Rng::with_seed(seed);
         for run in bytes.chunks_mut(RUN_BYTES) {
             let start = rng.usize(..=(pool.len() - run.len()) / ty.dtype.bytes()) * ty.dtype.bytes();

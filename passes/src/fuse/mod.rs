@@ -111,7 +111,10 @@ impl<'a> Fuser<'a> {
     fn unplaced_ancestors(&self, nodes: &BTreeSet<Value>) -> BTreeSet<Value> {
         let (mut found, mut frontier) = (BTreeSet::new(), Vec::from_iter(nodes.iter().copied()));
         while let Some(value) = frontier.pop() {
-            let operands = self.function[value].operands.iter().copied();
+            let operands = self.function[value]
+                .operands
+                .iter()
+                .flat_map(|&operand| self.function.storage(operand).parts());
             frontier
                 .extend(operands.filter(|operand| self.unplaced.contains(operand) && found.insert(*operand)));
         }

@@ -15,7 +15,7 @@ use itertools::Itertools;
 
 use self::alternatives::{Alternatives, Selection};
 use self::rules::Term;
-use crate::{Fired, Rule, Variant, fuse};
+use crate::{Fired, Variant, fuse};
 
 /// A rewrite changes rounding, so it has to gain more than the cost model's own rounding does.
 const LEAST_GAIN_NS: f64 = 10.0;
@@ -45,8 +45,7 @@ pub fn run(
     let fused = |module: &Module| {
         fuse::partition(&shortened(module).inlined().without_dead_code(), bucket, target, variant)
     };
-    let multiplies_fp8 = target.multiplies_fp8() && variant.allows(Rule::MultiplyInFp8);
-    let module = &fp8::settle(module, bucket, multiplies_fp8, fired);
+    let module = &fp8::settle(module, bucket, target, variant, fired);
     let (mut best, mut forms) = (module.clone(), Vec::new());
     for (index, function) in module.functions.iter().chain([&module.main]).enumerate() {
         let alternatives = Alternatives::new(function);

@@ -85,7 +85,7 @@ fn for_columns(function: &Function, value: Value, cut: Cut) -> Result<Vec<Form>>
         }
         Op::Rope { head } => heads(head).map(|_| vec![same])?,
         Op::Linear | Op::Experts { .. } => vec![Form::Whole, Form::Rows(cut)],
-        Op::Dequantise { group } => {
+        Op::Dequantise { group, .. } => {
             let scales =
                 groups(cut, group.min(node.ty.cols)).context("a group of quantised weights is in the way")?;
             vec![same, Form::Columns(scales), Form::Columns(scales)]

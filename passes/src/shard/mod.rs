@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use ingot_ir::parallel::{Collective, MAX_RANKS};
 use ingot_ir::{DType, Function, Input, Module, Node, Op, Value};
 use itertools::Itertools;
+use num_integer::gcd;
 
 use self::form::Form;
 use self::layout::Layout;
@@ -132,6 +133,10 @@ impl<'a> Sharder<'a> {
         let op = match (&node.op, form) {
             (Op::Weight(name, _), _) => Op::Weight(name.clone(), form.shard()),
             (&Op::Experts { count, .. }, Form::Columns(cut)) => Op::Experts { count, width: cut.width },
+            (&Op::Dequantise { group, height }, Form::Rows(cut)) => Op::Dequantise {
+                group,
+                height: [cut.start, cut.width, cut.period].into_iter().fold(height, gcd),
+            },
             // Its operand has just the columns that are wanted.
             (Op::Slice { .. }, Form::Columns(_)) => return Ok(operands[0]),
             (op, _) => op.clone(),

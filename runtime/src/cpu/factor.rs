@@ -21,7 +21,7 @@ pub struct Factor {
 impl Factor {
     pub fn new(function: &Function, weight: Value) -> Result<Self> {
         let argument = |&value: &Value| Argument::of(function, value);
-        let Storage { codes, factors, group: size } = function.storage(weight);
+        let Storage { codes, factors, group: size, .. } = function.storage(weight);
         let (stored, factors) =
             (argument(&codes)?, factors.iter().map(argument).collect::<Result<Vec<_>>>()?);
         let (packing, groups) = (packing(stored.ty), (!factors.is_empty()).then_some((size, factors)));

@@ -23,6 +23,8 @@ enum Storage {
     Bf16,
     /// With one scale, and a static one for the inputs
     Fp8,
+    /// With a scale for each block of 128 by 128, and for each 128 columns of an input
+    Fp8Blocks,
     /// With a scale for each group of 128
     Int4,
 }
@@ -33,7 +35,7 @@ impl Storage {
     fn dtype(self) -> DType {
         match self {
             Self::Bf16 => DType::BF16,
-            Self::Fp8 => DType::E4M3,
+            Self::Fp8 | Self::Fp8Blocks => DType::E4M3,
             Self::Int4 => DType::U4,
         }
     }
@@ -46,6 +48,16 @@ impl Storage {
             Self::Bf16 => x.linear(weight),
             Self::Fp8 => {
                 x.through_fp8(scale("input")).linear(weight).in_f32(|product| product * scale("weight"))
+            }
+            Self::Fp8Blocks => {
+                let scales = model.weight_in(
+                    DType::F32,
+                    &format!("{name}.blocks"),
+                    width,
+                    depth.div_ceil(Self::GROUP),
+                );
+                x.through_fp8(x.fp8_scales(Self::GROUP))
+                    .linear(weight.dequantise_blocks([Self::GROUP; 2], scales))
             }
             Self::Int4 => {
                 let scales = model.weight(&format!("{name}.scales"), width, depth.div_ceil(Self::GROUP));

@@ -13,8 +13,8 @@ use crate::gpu::{device_code, executor, targets};
 use crate::models::{Decoder, Style};
 use crate::parallel::on_cpu;
 use crate::plans::hopper;
-use crate::random;
 use crate::steps::{Script, weights};
+use crate::{blocks, random};
 
 /// Sequence 0 reaches 160 tokens in each: whole, in chunks among others, and partly by decodes of every size.
 fn scripts() -> [Script; 3] {
@@ -30,7 +30,8 @@ fn scripts() -> [Script; 3] {
 
 fn models() -> impl Iterator<Item = Module> {
     let decoders = [Style::HeadNorms, Style::Biased].map(|style| Decoder::small(style).trace(DType::BF16));
-    decoders.into_iter().chain((random::QUANTISED..).take(3).map(|seed| random::model(seed, DType::BF16)))
+    let quantised = (random::QUANTISED..).take(3).map(|seed| random::model(seed, DType::BF16));
+    decoders.into_iter().chain(quantised).chain([blocks::model(DType::BF16)])
 }
 
 fn plan(module: &Module, target: Target, numerics: Numerics) -> Plan {

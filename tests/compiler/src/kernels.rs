@@ -51,6 +51,7 @@ fn so_do_quantised_models_mixtures_and_other_head_sizes() {
         ),
         ("sm_90", false, json!({"model_type": "qwen3_moe", "head_dim": 80})),
         ("sm_90", false, json!({"model_type": "mixtral", "quantization_config": blocks})),
+        ("sm_90", false, json!({"model_type": "qwen3", "quantization_config": blocks})),
     ] {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(CONFIG_FILE), config.to_string()).unwrap();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ingot_ir::interpret::{self, Interpreter, Matrix, random_matrix, relative_error};
 use ingot_ir::plan::PAGE_TOKENS;
-use ingot_ir::{Bucket, DType, Module, Phase, Plan, Type};
+use ingot_ir::{Bucket, DType, Module, Phase, Plan, Type, e4m3};
 use ingot_models::Weights;
 use ingot_runtime::cpu::CpuExecutor;
 use ingot_runtime::step::{Chunk, Executor, Output, PoolOptions, Step, Token};
@@ -129,14 +129,15 @@ pub fn pool(plan: &Plan) -> PoolOptions {
     }
 }
 
-/// The same values whatever plain type they are asked for in.
+/// The same values whatever plain type they are asked for in. Scales named `blocks` repeat down each block.
 pub fn weight(name: &str, ty: Type) -> Matrix {
     if !ty.dtype.is_plain_float() {
         return random_matrix(name, ty, 0);
     }
     let mut matrix = random_matrix(name, Type { dtype: DType::BF16, ..ty }, 0);
     matrix.iter_mut().flatten().for_each(|x| *x = DType::F16.round(*x));
-    matrix
+    let height = if name.ends_with("blocks") { e4m3::GROUP } else { 1 };
+    (0..matrix.len()).map(|row| matrix[row - row % height].clone()).collect()
 }
 
 pub fn weights() -> Weights {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, bail};
-use ingot_ir::{DType, Function, Op, Rows, Unary, Value};
+use ingot_ir::{Binary, DType, Function, Op, Rows, Unary, Value};
 use num_integer::gcd;
 
 use super::{Compute, Instruction, Program, Register, Store, Window};
@@ -120,9 +120,9 @@ impl<'a> Builder<'a> {
                 Compute::Permute([self.compute_whole(x)?, self.compute(order, window)?])
             }
             (&Op::Unary(op), &[x]) => Compute::Unary(op, self.compute(x, window)?),
-            (&Op::Binary(op), &[a, b]) => {
-                let mut operand = |x: Value| anyhow::Ok((self.broadcast(x, value, window)?, function[x].ty));
-                Compute::Binary(op, [operand(a)?, operand(b)?])
+            (&Op::Binary(op), &[a, b]) => self.binary(op, [a, b], value, window)?,
+            (Op::Dequantise { .. }, &[codes, scales]) => {
+                self.binary(Binary::Mul, [codes, scales], value, window)?
             }
             (&Op::Reduce { kind, group }, &[x]) => {
                 Compute::Reduce(kind, self.compute(x, window.scaled(group, 1))?)
@@ -133,6 +133,11 @@ impl<'a> Builder<'a> {
             ),
             (op, _) => bail!("a kernel cannot contain `{op}`"),
         })
+    }
+
+    fn binary(&mut self, op: Binary, [a, b]: [Value; 2], user: Value, window: Window) -> Result<Compute> {
+        let mut operand = |x: Value| anyhow::Ok((self.broadcast(x, user, window)?, self.function[x].ty));
+        Ok(Compute::Binary(op, [operand(a)?, operand(b)?]))
     }
 
     fn broadcast(&mut self, operand: Value, user: Value, window: Window) -> Result<Register> {
