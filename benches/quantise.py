@@ -76,13 +76,10 @@ def fp8_by_row(weight: torch.Tensor) -> Tensors:
     return {"weight": fp8_codes(weight, row_scales(weight)), "weight_scale": row_scales(weight)}
 
 
-def fp8_by_block(weight: torch.Tensor) -> Tensors:
+def fp8_by_block(weight: torch.Tensor, name: str = "weight_scale_inv") -> Tensors:
     padded = pad(weight, (0, -weight.shape[1] % BLOCK, 0, -weight.shape[0] % BLOCK))
     scales = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK)).abs().amax((1, 3)).float() / FP8_MAX
-    return {
-        "weight": fp8_codes(weight, spread(scales, weight.shape, BLOCK, BLOCK)),
-        "weight_scale_inv": scales,
-    }
+    return {"weight": fp8_codes(weight, spread(scales, weight.shape, BLOCK, BLOCK)), name: scales}
 
 
 def awq(weight: torch.Tensor, group: int) -> Tensors:
@@ -120,12 +117,14 @@ def layouts(group: int) -> dict[str, tuple[Callable[[torch.Tensor], Tensors], di
     """How each layout stores a matrix, and its `quantization_config`."""
     by_tensor = {"type": "float", "num_bits": 8, "strategy": "tensor"}
     by_row, by_token = by_tensor | {"strategy": "channel"}, by_tensor | {"strategy": "token", "dynamic": True}
+    by_block = by_tensor | {"strategy": "block", "block_structure": [BLOCK, BLOCK]}
     by_group = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": group}
     four_bits = {"bits": 4, "group_size": group}
     return {
         "fp8-static": (fp8_by_tensor, compressed("float-quantized", by_tensor, by_tensor)),
         "fp8-dynamic": (fp8_by_row, compressed("float-quantized", by_row, by_token)),
         "fp8-blocks": (fp8_by_block, {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}),
+        "w8a16": (partial(fp8_by_block, name="weight_scale"), compressed("float-quantized", by_block, None)),
         "awq": (partial(awq, group=group), {"quant_method": "awq", **four_bits}),
         "gptq": (
             partial(gptq, group=group),
@@ -177,13 +176,14 @@ def write(source: Path, folder: Path, layout: str, group: int = 128) -> None:
 
 def dequantised(stored: Tensors, method: str | None) -> torch.Tensor:
     """A module's weight in f32, from its tensors by their last names."""
-    if "weight_scale_inv" in stored:
-        return stored["weight"].float() * spread(
-            stored["weight_scale_inv"], stored["weight"].shape, BLOCK, BLOCK
-        )
     if "weight" in stored:
         weight = stored["weight"].float()
-        return weight * stored["weight_scale"].float().reshape(-1, 1) if "weight_scale" in stored else weight
+        if (scales := stored.get("weight_scale_inv", stored.get("weight_scale"))) is None:
+            return weight
+        is_in_blocks = scales.numel() > 1 and len(scales) < len(weight)
+        return weight * (
+            spread(scales, weight.shape, BLOCK, BLOCK) if is_in_blocks else scales.reshape(-1, 1)
+        )
     if method == "awq":
         codes, zeros = unpack(stored["qweight"], AWQ_ORDER).T, unpack(stored["qzeros"], AWQ_ORDER).T
     elif method == "gptq":
