@@ -1,8 +1,8 @@
 // The three ways in which Hopper's warpgroups multiply a stage of the ring.
 //
 // A stage holds BOXES of 128 bytes of each input row, and then WEIGHT_BYTES of each weight row. `multiply`
-// starts a stage's products, and calls back once the previous stage's have ended. Wgmma::run is the
-// instruction.
+// starts a stage's products, and calls back once the previous stage's have ended. The ring unrolls
+// its loop UNROLLED times. Wgmma::run is the instruction.
 #pragma once
 #include "epilogue.cuh"
 #include "hopper.cuh"
@@ -11,7 +11,7 @@
 // under 64, wgmma reads on into the weights, and the rows that it makes of them are dropped.
 template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct DirectProduct {
   static constexpr int ROWS = ROWS_, COLS = COLS_, GROUPS = GROUPS_, BOXES = 1, WEIGHT_BYTES = 128,
-                       SLABS = ceil_div(ROWS, 64 * GROUPS);
+                       SLABS = ceil_div(ROWS, 64 * GROUPS), UNROLLED = 1;
   const int first_row;
   float sums[SLABS][COLS / 2];
 
@@ -47,20 +47,25 @@ template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct 
 template <class Program, int ROWS, int COLS, int GROUPS, class Wgmma>
 struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
   using Direct = DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma>;
-  static constexpr int RUN = Program::SCALE_RUN, STEPS = Program::K / 128;
+  // If a branch chose the steps that load scales, ptxas would wait for each load at once.
+  static constexpr int UNROLLED = 4, RUN = Program::SCALE_RUN, STEPS = Program::K / 128;
   static_assert(Direct::SLABS == 1 && RUN % 8 == 0 && COLS <= 8 * RUN);
   const Program& program;
   const int group, own_step;
   u32 input_rows[2], run_row;
   // Each four lanes hold the scales of four steps, for two input rows and for one run, and load those of the
   // next four meanwhile.
-  Packed<f32, 1> held_inputs[2], coming_inputs[2];
-  decltype(Program{}.factors(0, 0).scale) held_weight, coming_weight;
+  struct {
+    float inputs[2], weight;
+  } held, coming;
+  // Those of the step that is being multiplied.
+  float input_scales[2], weight_scales[COLS / RUN];
   float totals[COLS / 2] = {};
 
+  // The shuffle tells ptxas that a warp has one group, and so one descriptor.
   template <class R, class Row>
   INLINE PromotingProduct(const Program& program, int group, R rows, Row weight_row, int first_step)
-      : Direct(program, group, rows, weight_row, first_step),
+      : Direct(program, __shfl_sync(~0u, group, 0), rows, weight_row, first_step),
         program(program),
         group(group),
         own_step(first_step + lane_id() % 4),
@@ -71,13 +76,12 @@ struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
   }
 
   INLINE void load_weight_scale(int step) {
-    coming_weight = program.factors(run_row, (own_step + step) * 128).scale;
+    coming.weight = widen(program.factors(run_row, (own_step + step) * 128).scale)[0];
   }
 
   INLINE void load_input_scales(int step) {
     unrolled_for (int i = 0; i < 2; ++i)
-      coming_inputs[i] =
-          fetch<1>(program.input_scales() + (input_rows[i] * STEPS + least(own_step + step, STEPS - 1)));
+      coming.inputs[i] = program.input_scales()[input_rows[i] * STEPS + least(own_step + step, STEPS - 1)];
   }
 
   // The second warpgroup starts each step behind the first, so that one multiplies while the other adds.
@@ -85,28 +89,32 @@ struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
     if (GROUPS == 2 && group == waiting_group) await_barrier(4, 256);
   }
 
-  template <class F> INLINE void multiply(u32 stage, int step, F previous_ended) {
-    // Only a stage's arrival shows that the previous kernel has written these.
-    if (step == 0) load_input_scales(0);
-    take_turn(1);
-    Direct::multiply(stage, 0, previous_ended);
-    take_turn(0);
-
-    if (step % 4 == 0) {
-      held_inputs[0] = coming_inputs[0], held_inputs[1] = coming_inputs[1], held_weight = coming_weight;
-      load_input_scales(step + 4), load_weight_scale(step + 4);
-    }
-    const auto input_scales =
-        tabulate<2>([&](int i) { return widen(from_neighbour(held_inputs[i], step % 4))[0]; });
-    const auto weight_scales = tabulate<COLS / RUN>(
-        [&](int run) { return __shfl_sync(~0u, widen(held_weight)[0], 4 * run + step % 4); });
-    Direct::finish();
+  INLINE void promote() {
     unrolled_for (int i = 0; i < COLS / 2; ++i)
       totals[i] = fmaf(this->sums[0][i], input_scales[i / 2 % 2] * weight_scales[2 * i / RUN], totals[i]);
     pin(totals);
   }
 
+  // Only the promotion lies between one step's products and the next's. All else happens under them.
+  template <class F> INLINE void multiply(u32 stage, int step, F previous_ended) {
+    Direct::finish();
+    // Only a stage's arrival shows that the previous kernel has written the input's scales.
+    step > 0 ? promote() : load_input_scales(0);
+    take_turn(1);
+    Direct::multiply(stage, 0, previous_ended);
+    take_turn(0);
+
+    // Loads share a scoreboard, so the wait for the last ones must be over before the next begin.
+    if (step % 4 == 0) held = coming;
+    if (step % 4 == 1) load_input_scales(step + 3), load_weight_scale(step + 3);
+    unrolled_for (int i = 0; i < 2; ++i) input_scales[i] = __shfl_sync(~0u, held.inputs[i], step % 4, 4);
+    unrolled_for (int run = 0; run < COLS / RUN; ++run)
+      weight_scales[run] = __shfl_sync(~0u, held.weight, 4 * run + step % 4);
+  }
+
   INLINE void finish() {
+    Direct::finish();
+    promote();
     unrolled_for (int i = 0; i < COLS / 2; ++i) this->sums[0][i] = totals[i];
   }
 };
@@ -118,7 +126,7 @@ template <class Program, int ROWS_, int COLS_, int GROUPS_, class Wgmma> struct 
   using Weight = typename Program::Weight;
   using Factors = decltype(Program{}.factors(0, 0));
   static constexpr int ROWS = ROWS_, COLS = COLS_, GROUPS = GROUPS_, BOXES = 2, STEP = 64 * BOXES,
-                       WEIGHT_BYTES = STEP * BITS<Weight> / 8, SPAN = Program::FACTOR_SPAN;
+                       WEIGHT_BYTES = STEP * BITS<Weight> / 8, SPAN = Program::FACTOR_SPAN, UNROLLED = 1;
   static_assert(COLS == 64 * GROUPS);
   const Program& program;
   const int t = lane_id() % 4, slot, first_col;

@@ -119,14 +119,16 @@ impl Matmul<'_> {
     }
 
     /// The index of DeepGEMM's choice, since the estimate is not fitted to promotion: the tallest tile, at the
-    /// width that takes the fewest waves and fills the last one best.
+    /// width that takes the fewest waves and fills the last one best. `None` if it would leave half the card idle,
+    /// as it never splits the depth.
     fn fewest_waves(&self, tilings: &[Tiling], target: &Target) -> Option<usize> {
-        tilings.iter().position_min_by_key(|tiling| {
+        let best = tilings.iter().position_min_by_key(|tiling| {
             let blocks = self.row_tiles(tiling) * self.column_tiles(tiling);
             let (waves, shares) = (blocks.div_ceil(target.cores), self.rows >= SHARED_ROWS);
             let unlike = [tiling.is_persistent() != (waves > 1), (tiling.sharers > 1) != shares];
             (tiling.split(), Reverse(tiling.rows), waves, Reverse(blocks), unlike)
-        })
+        });
+        best.filter(|&best| 2 * self.blocks(&tilings[best]) > target.cores)
     }
 
     /// Every bucket must split alike. A deep and narrow matmul gains more by that in small ones than it loses in large.
