@@ -143,15 +143,14 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FE
   INLINE void multiply(Product& product, Job job, u32 end) {
     u32 index = job.index;
 
-    rolled_for (int base = 0; base < job.steps; base += Product::UNROLLED)
-      unrolled_for (int i = base; i < base + Product::UNROLLED; ++i, ++index) {
-        if (i == job.steps) break;
-        full[index % STAGES].await_phase(index / STAGES);
-        if constexpr (GATHERS) fence_async();
-        product.multiply(stage(index), i, [&] {
-          if (i > 0) release(index - 1, end);
-        });
-      }
+#pragma unroll Product::UNROLLED
+    for (int i = 0; i < job.steps; ++i, ++index) {
+      full[index % STAGES].await_phase(index / STAGES);
+      if constexpr (GATHERS) fence_async();
+      product.multiply(stage(index), i, [&] {
+        if (i > 0) release(index - 1, end);
+      });
+    }
     product.finish();
     release(index - 1, end);
   }
