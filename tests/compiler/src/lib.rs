@@ -1,6 +1,7 @@
 //! Tests that take a graph through the passes, code generation and the executors.
 #![cfg(test)]
 
+mod attention;
 mod golden;
 mod gpu;
 mod invariance;

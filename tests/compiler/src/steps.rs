@@ -8,7 +8,7 @@ use ingot_ir::plan::PAGE_TOKENS;
 use ingot_ir::{Bucket, DType, Module, Phase, Plan, Type};
 use ingot_models::Weights;
 use ingot_runtime::cpu::CpuExecutor;
-use ingot_runtime::step::{Chunk, Executor, Output, PoolOptions, Step, Token};
+use ingot_runtime::step::{Executor, Output, PoolOptions, Step, Token};
 
 use crate::models::VOCABULARY;
 
@@ -91,14 +91,7 @@ impl Script {
                 table.resize_with((position + chunk.len()).div_ceil(PAGE_TOKENS), || {
                     free_pages.next_back().unwrap()
                 });
-                let (rows, pages) = (step.tokens.len(), step.pages.len());
-                step.chunks.push(Chunk {
-                    rows: rows..rows + chunk.len(),
-                    position,
-                    pages: pages..pages + table.len(),
-                });
-                step.tokens.extend(chunk.iter().map(|token| Token::Known(token.id)));
-                step.pages.extend(table.iter());
+                step.push_chunk(chunk.iter().map(|token| Token::Known(token.id)), position, table);
             }
             let rows = (0..tokens.len()).filter(|&row| tokens[row].is_output);
             step.outputs = rows.map(|row| Output { row, ..Output::default() }).collect();
