@@ -8,7 +8,7 @@ use ingot_ir::{Bucket, DType, Module, Plan, Target, Tracer, Type};
 use ingot_models::Weights;
 use ingot_passes::Options;
 use ingot_runtime::cpu::CpuExecutor;
-use ingot_runtime::step::{Chunk, Executor, Output, PoolOptions, Step, Token};
+use ingot_runtime::step::{Executor, Output, PoolOptions, Step, Token};
 
 const VOCABULARY: usize = 101;
 const CONTEXT: usize = 4 * PAGE_TOKENS;
@@ -76,20 +76,15 @@ fn run(sequence: usize, positions: std::ops::Range<usize>, is_output: bool) -> R
 fn step(bucket: usize, runs: &[Run]) -> (Step, Vec<interpret::Token>) {
     let (mut step, mut tokens) = (Step { bucket, ..Step::default() }, Vec::new());
     for &Run { sequence, position, len, is_output } in runs {
-        let (first_row, first_page, end) = (tokens.len(), step.pages.len(), position + len);
+        let (first_row, end) = (tokens.len(), position + len);
         tokens.extend((position..end).map(|position| {
             let id = ((position * 7 + sequence * 13) % VOCABULARY) as u32;
             interpret::Token { id, sequence, position, is_output: is_output && position + 1 == end }
         }));
-        step.pages.extend(&PAGES[sequence][..end.div_ceil(PAGE_TOKENS)]);
-        step.chunks.push(Chunk {
-            rows: first_row..tokens.len(),
-            position,
-            pages: first_page..step.pages.len(),
-        });
+        let ids = tokens[first_row..].iter().map(|token| Token::Known(token.id));
+        step.push_chunk(ids, position, &PAGES[sequence][..end.div_ceil(PAGE_TOKENS)]);
         step.outputs.extend(is_output.then(|| Output { row: tokens.len() - 1, ..Output::default() }));
     }
-    step.tokens = tokens.iter().map(|token| Token::Known(token.id)).collect();
     (step, tokens)
 }
 

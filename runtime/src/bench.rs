@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use ingot_ir::plan::PAGE_TOKENS;
 use ingot_ir::{DType, Function, Op, Phase, Plan, Rows, Target, Value};
 
-use crate::step::{Capacity, Chunk, Executor, Output, Step, Token};
+use crate::step::{Capacity, Executor, Output, Step, Token};
 
 /// The share of matmul's peak rate that the best attention kernels reach, softmax and all.
 const ATTENTION_PACE: f64 = 0.775;
@@ -39,12 +39,10 @@ pub fn step_of(
 ) -> Result<Step> {
     let mut step = Step { bucket, ..Step::default() };
     for positions in sequences {
-        let (rows, position) = (step.tokens.len()..step.tokens.len() + positions.len(), positions.start);
-        let pages = step.pages.len()..step.pages.len() + positions.end.div_ceil(PAGE_TOKENS);
-        step.tokens.extend(rows.clone().map(|row| Token::Known((row * 7919 % capacity.vocabulary) as u32)));
-        step.pages.extend(pages.clone().map(|page| page as u32));
-        step.outputs.push(Output { row: rows.end - 1, ..Output::default() });
-        step.chunks.push(Chunk { rows, position, pages });
+        let tokens = (step.tokens.len()..).map(|row| Token::Known((row * 7919 % capacity.vocabulary) as u32));
+        let pages = (step.pages.len() as u32..).take(positions.end.div_ceil(PAGE_TOKENS));
+        step.push_chunk(tokens.take(positions.len()), positions.start, &Vec::from_iter(pages));
+        step.outputs.push(Output { row: step.tokens.len() - 1, ..Output::default() });
     }
     let caps = capacity.buckets[bucket];
     ensure!(step.pages.len() <= capacity.pages, "the KV cache is too small for {caps} at this context");

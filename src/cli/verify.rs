@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use ingot::verify::{Deviation, Passed, Report, Subject, VerifyOptions};
+use ingot::verify::{Culprit, Deviation, Passed, Report, Subject, VerifyOptions};
 use ingot::{ModelOptions, names};
 use tabwriter::TabWriter;
 
@@ -31,7 +31,9 @@ pub fn run(Args { model, options, output }: Args) -> Result<()> {
     };
     let Report { buckets, fault } = subject.verify(options)?;
     let Some(fault) = fault else { return print(&buckets) };
-    if let Some(kernel) = fault.kernel.as_ref().filter(|_| !is_module) {
+    if let Culprit::Kernel(kernel) = &fault.culprit
+        && !is_module
+    {
         let text =
             format!("; {fault}\n; The kernel is @f0. `ingot verify` runs this file.\n{}", kernel.reproducer);
         fs::write(&output, text).with_context(|| format!("{fault}\ncannot write {}", output.display()))?;

@@ -70,9 +70,15 @@ pub struct Passed {
 pub struct Fault {
     pub bucket: Bucket,
     pub deviation: Deviation,
-    /// `None` if the kernels agree, but the logits or the samples do not.
-    pub kernel: Option<WrongKernel>,
-    pub is_in_sampling: bool,
+    pub culprit: Culprit,
+}
+
+#[derive(Debug)]
+pub enum Culprit {
+    Kernel(Box<WrongKernel>),
+    Sampler,
+    /// Each kernel agrees, but the logits do not.
+    Plan,
 }
 
 #[derive(Debug)]
@@ -163,7 +169,7 @@ impl Checker<'_> {
             let deviation = sampling::check(self.executor.as_mut(), &self.script.probe(index)[0])?;
             if !deviation.is_allowed() {
                 let bucket = self.subject.plan.schedules[index].bucket;
-                return Ok(Err(Fault { bucket, deviation, kernel: None, is_in_sampling: true }));
+                return Ok(Err(Fault { bucket, deviation, culprit: Culprit::Sampler }));
             }
         }
         Ok(Ok(deviations))
@@ -192,8 +198,7 @@ impl Checker<'_> {
                 return Ok(Err(Fault {
                     bucket,
                     deviation: finding.deviation,
-                    kernel: Some(wrong),
-                    is_in_sampling: false,
+                    culprit: Culprit::Kernel(Box::new(wrong)),
                 }));
             }
             deviations.push(finding.deviation);
@@ -252,7 +257,7 @@ impl Checker<'_> {
             if !deviation.is_allowed() {
                 let bucket = buckets[index].bucket;
                 buckets.truncate(index);
-                return Ok(Some(Fault { bucket, deviation, kernel: None, is_in_sampling: false }));
+                return Ok(Some(Fault { bucket, deviation, culprit: Culprit::Plan }));
             }
             buckets[index].logits = Some(deviation);
         }
@@ -274,28 +279,27 @@ impl Passed {
 impl Display for Fault {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let (bucket, deviation) = (names::bucket(self.bucket), self.deviation);
-        if self.is_in_sampling {
-            write!(f, "the sampler of {bucket} differs from the CPU's, ")?;
-            return if deviation.error.is_finite() {
-                write!(f, "in a logprob by {deviation}")
-            } else {
-                write!(f, "in a token")
-            };
-        }
-        let Some(WrongKernel { call, name, value, has_finite_operands, .. }) = &self.kernel else {
-            return write!(
+        match &self.culprit {
+            Culprit::Kernel(kernel) => {
+                let WrongKernel { call, name, value, has_finite_operands, .. } = &**kernel;
+                write!(f, "call {call} of {bucket}, {name}, ")?;
+                match (has_finite_operands, deviation.error.is_finite()) {
+                    (false, _) => {
+                        write!(f, "is given a NaN or an infinity; --every-call finds where that comes from")
+                    }
+                    (true, false) => write!(f, "makes a NaN or an infinity in {value}"),
+                    (true, true) => write!(f, "differs from the interpreter in {value} by {deviation}"),
+                }
+            }
+            Culprit::Sampler if deviation.error.is_finite() => {
+                write!(f, "the sampler of {bucket} differs from the CPU's, in a logprob by {deviation}")
+            }
+            Culprit::Sampler => write!(f, "the sampler of {bucket} differs from the CPU's, in a token"),
+            Culprit::Plan => write!(
                 f,
                 "the logits of {bucket} differ from the interpreter's by {deviation}, although each kernel agrees; \
                  switch the passes off in turn with --without, or try --no-dependent-launch or --every-call"
-            );
-        };
-        write!(f, "call {call} of {bucket}, {name}, ")?;
-        match (has_finite_operands, deviation.error.is_finite()) {
-            (false, _) => {
-                write!(f, "is given a NaN or an infinity; --every-call finds where that comes from")
-            }
-            (true, false) => write!(f, "makes a NaN or an infinity in {value}"),
-            (true, true) => write!(f, "differs from the interpreter in {value} by {deviation}"),
+            ),
         }
     }
 }

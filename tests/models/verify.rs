@@ -7,7 +7,7 @@ use ingot::codegen::{BEST, Builder, Nvrtc, generate};
 use ingot::ir::{Function, Plan, Target};
 use ingot::runtime::artifact::Artifact;
 use ingot::runtime::cpu::CpuExecutor;
-use ingot::verify::{Fault, Subject, VerifyOptions};
+use ingot::verify::{Culprit, Fault, Subject, VerifyOptions};
 use ingot::{BUILD, Device, LoadFormat, ModelOptions};
 use serde_json::json;
 
@@ -49,7 +49,8 @@ fn a_planted_kernel_is_named_and_its_reproducer_shows_the_same_fault() {
         let fault = fault_with(&model, change).expect(name);
         assert!(fault.to_string().contains(name), "{fault}");
 
-        let text = fault.kernel.unwrap().reproducer.to_string();
+        let Culprit::Kernel(kernel) = &fault.culprit else { panic!("{fault}") };
+        let text = kernel.reproducer.to_string();
         let reproducer = Subject::from_module(text.parse().unwrap(), &options).unwrap();
         assert!(reproducer.verify(VerifyOptions::default()).unwrap().fault.is_none(), "{text}");
         assert!(fault_with(&reproducer, change).is_some(), "{text}");

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ingot::ir::plan::PAGE_TOKENS;
 use ingot::ir::{Bucket, Phase};
-use ingot::runtime::step::{Chunk, Executor, Output, Step, Token};
+use ingot::runtime::step::{Executor, Output, Step, Token};
 
 use crate::reference::{Greedy, Sequence};
 
@@ -140,9 +140,7 @@ impl Driver {
 
 /// `outputs` counts from the chunk's first token.
 fn push_chunk(step: &mut Step, tokens: &[Token], position: usize, pages: &[u32], outputs: Range<usize>) {
-    let (row, page) = (step.tokens.len(), step.pages.len());
-    step.tokens.extend(tokens);
-    step.pages.extend(&pages[..(position + tokens.len()).div_ceil(PAGE_TOKENS)]);
-    step.chunks.push(Chunk { rows: row..step.tokens.len(), position, pages: page..step.pages.len() });
+    let (row, used) = (step.tokens.len(), (position + tokens.len()).div_ceil(PAGE_TOKENS));
+    step.push_chunk(tokens.iter().copied(), position, &pages[..used]);
     step.outputs.extend(outputs.map(|offset| Output { row: row + offset, ..Output::default() }));
 }

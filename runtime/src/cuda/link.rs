@@ -2,17 +2,17 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use cudarc::driver::CudaStream;
 use ingot_ir::parallel::{Collective, Exchange};
-use ingot_ir::plan::{Call, Place};
+use ingot_ir::plan::Call;
 use ingot_ir::{Bucket, DType};
 
 use super::Gpu;
 use super::driver::PinnedMemory;
 use super::nccl::{Communicator, Nccl};
 use super::residents::Residents;
-use crate::ranks::{Peer, add_up};
+use crate::ranks::{Peer, add_up, arena_offsets};
 
 /// A rank's GPU, and its end of the collectives.
 pub struct Link {
@@ -95,9 +95,7 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn new(Exchange { collective, operand, .. }: Exchange, call: &Call, bucket: Bucket) -> Result<Self> {
-        let (&[Place::Arena(from)], &[Place::Arena(to)]) = (&call.arguments[..], &call.results[..]) else {
-            bail!("a collective takes one activation to another")
-        };
+        let (from, to) = arena_offsets(call)?;
         Ok(Self { collective, dtype: operand.dtype, bytes: bucket.bytes(operand), from, to })
     }
 }

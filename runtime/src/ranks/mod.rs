@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use ingot_ir::plan::{Call, Place};
 use itertools::Itertools;
 
 pub(crate) use self::peer::{Peer, add_up};
@@ -104,5 +105,13 @@ impl Drop for Ranks {
         if !self.has_failed {
             threads.into_iter().for_each(|thread| _ = thread.join());
         }
+    }
+}
+
+/// Where a collective's operand and its result lie in the arena.
+pub(crate) fn arena_offsets(collective: &Call) -> Result<(usize, usize)> {
+    match (&collective.arguments[..], &collective.results[..]) {
+        (&[Place::Arena(from)], &[Place::Arena(to)]) => Ok((from, to)),
+        _ => bail!("a collective takes one activation to another"),
     }
 }
