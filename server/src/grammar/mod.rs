@@ -1,20 +1,25 @@
 //! Structured output: holds a sequence to a JSON schema, a regex, a list of choices or a grammar.
 
 mod gbnf;
+mod recent;
 mod spec;
 mod workshop;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use ingot_runtime::request::{Grammar, Guide};
+use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+use self::recent::Recent;
 pub use self::spec::OutputFormat;
 use self::workshop::Workshop;
 use crate::error::{Error, Result};
 use crate::limits::GRAMMAR_TIMEOUT;
 use crate::text::{THINK_END, THINK_START, Thinking, Tokenizer};
+
+const KEPT_GRAMMARS: usize = 16;
 
 /// Compiles grammars for one model.
 pub struct Grammars {
@@ -23,16 +28,20 @@ pub struct Grammars {
     vocabulary: usize,
     /// Built on first use: it takes a while, and most servers never need it.
     compiler: OnceLock<Result<(Arc<ParserFactory>, Workshop), String>>,
+    /// Clients send the same schema with every request.
+    recent: Recent<(String, Thinking), Arc<dyn Grammar>>,
 }
 
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, eos: Vec<u32>, vocabulary: usize) -> Self {
-        Self { tokenizer, eos, vocabulary, compiler: OnceLock::new() }
+        Self { tokenizer, eos, vocabulary, compiler: OnceLock::new(), recent: Recent::new(KEPT_GRAMMARS) }
     }
 
     /// The grammar binds the answer alone, not any reasoning before it.
     pub fn compile(&self, format: &OutputFormat, thinking: Thinking) -> Result<Arc<dyn Grammar>> {
-        self.try_compile(format, thinking).map_err(|error| {
+        let compile =
+            |lark| self.recent.get_or_make((lark, thinking), |(lark, _)| self.compile_lark(lark, thinking));
+        format.to_lark().and_then(compile).map_err(|error| {
             // Later lines quote the whole grammar.
             let reason = error.to_string();
             let reason = reason.lines().next().unwrap_or_default();
@@ -40,8 +49,8 @@ impl Grammars {
         })
     }
 
-    fn try_compile(&self, format: &OutputFormat, thinking: Thinking) -> anyhow::Result<Arc<dyn Grammar>> {
-        let grammar = format.to_grammar()?;
+    fn compile_lark(&self, lark: &str, thinking: Thinking) -> anyhow::Result<Arc<dyn Grammar>> {
+        let grammar = TopLevelGrammar::from_lark(lark.to_owned());
         let build = || anyhow::Ok((Arc::new(self.build_factory()?), Workshop::new()?));
         let compiler = self.compiler.get_or_init(|| build().map_err(|error| error.to_string()));
         let (factory, workshop) = compiler.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"))?;
@@ -135,14 +144,16 @@ mod tests {
 
     const WORDS: [&str; 5] = ["end", THINK_START, THINK_END, "yes", "no"];
 
-    /// The words that may follow `reply`, when the answer must be "yes".
-    fn allowed_after(thinking: Thinking, reply: &[u32]) -> Vec<&'static str> {
+    fn grammars() -> Grammars {
         let vocab: serde_json::Map<_, _> =
             WORDS.iter().zip(0..).map(|(&word, id)| (word.into(), json!(id))).collect();
         let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "no"});
         let tokenizer = Tokenizer::parse(&json!({"version": "1.0", "model": model}).to_string()).unwrap();
-        let grammars = Grammars::new(Arc::new(tokenizer), vec![0], WORDS.len());
+        Grammars::new(Arc::new(tokenizer), vec![0], WORDS.len())
+    }
 
+    /// The words that may follow `reply`, when the answer must be "yes".
+    fn allowed_after(grammars: &Grammars, thinking: Thinking, reply: &[u32]) -> Vec<&'static str> {
         let mut guide = grammars.compile(&OutputFormat::Regex(" yes".into()), thinking).unwrap().start();
         let first = guide.advance(None).unwrap();
         let mask = reply.iter().fold(first, |_, &token| guide.advance(Some(token)).unwrap());
@@ -151,10 +162,12 @@ mod tests {
 
     #[test]
     fn a_grammar_binds_the_answer_but_not_the_reasoning() {
-        assert_eq!(allowed_after(Thinking::Over, &[]), ["yes"]);
-        assert_eq!(allowed_after(Thinking::Possible, &[]), [THINK_START, "yes"]);
-        assert_eq!(allowed_after(Thinking::Possible, &[3]), ["end"]);
-        assert_eq!(allowed_after(Thinking::Possible, &[1, 4]), WORDS[1..]);
-        assert_eq!(allowed_after(Thinking::Underway, &[4, 2]), ["yes"]);
+        // One for all, so that a kept grammar must start afresh each time.
+        let grammars = grammars();
+        assert_eq!(allowed_after(&grammars, Thinking::Over, &[]), ["yes"]);
+        assert_eq!(allowed_after(&grammars, Thinking::Possible, &[]), [THINK_START, "yes"]);
+        assert_eq!(allowed_after(&grammars, Thinking::Possible, &[3]), ["end"]);
+        assert_eq!(allowed_after(&grammars, Thinking::Possible, &[1, 4]), WORDS[1..]);
+        assert_eq!(allowed_after(&grammars, Thinking::Underway, &[4, 2]), ["yes"]);
     }
 }

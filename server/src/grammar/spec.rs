@@ -1,7 +1,6 @@
 //! The ways to describe an output, and their grammars.
 
 use anyhow::{Result, ensure};
-use llguidance::api::TopLevelGrammar;
 use serde_json::{Value, json};
 
 use super::gbnf;
@@ -27,7 +26,7 @@ impl OutputFormat {
         Self::JsonSchema(json!({"type": "object"}))
     }
 
-    pub(super) fn to_grammar(&self) -> Result<TopLevelGrammar> {
+    pub(super) fn to_lark(&self) -> Result<String> {
         let lark = match self {
             Self::JsonSchema(schema) => format!("start: {}", json_rule(schema)?),
             Self::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "")),
@@ -41,7 +40,7 @@ impl OutputFormat {
             Self::ToolCalls { tools, parallel } => tool_calls(tools, *parallel)?,
         };
         ensure!(lark.len() <= GRAMMAR_BYTES, "the schema or grammar is larger than {GRAMMAR_BYTES} bytes");
-        Ok(TopLevelGrammar::from_lark(lark))
+        Ok(lark)
     }
 }
 

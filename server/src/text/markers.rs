@@ -10,11 +10,16 @@ pub struct MarkerScanner {
 
 impl MarkerScanner {
     /// Returns the text that is now known to precede every marker, and the marker that follows it, if any does.
-    /// The scanner then holds what came after that marker.
+    /// The scanner then holds what came after that marker, until [`Self::take_held`].
     pub fn push<'m>(&mut self, text: &str, markers: &'m [impl AsRef<str>]) -> (String, Option<&'m str>) {
+        // What was held has no whole marker, so one can only end in the new text.
+        let ends = self.held.len() + 1..=self.held.len() + text.len();
         self.held.push_str(text);
         let markers = markers.iter().map(AsRef::as_ref);
-        let found = markers.clone().filter_map(|marker| Some((self.held.find(marker)?, marker))).min();
+        let start_of = |marker: &str| {
+            ends.clone().find_map(|end| Some(self.held.get(..end)?.strip_suffix(marker)?.len()))
+        };
+        let found = markers.clone().filter_map(|marker| Some((start_of(marker)?, marker))).min();
         let (end, marker) = match found {
             Some((start, marker)) => (start, Some(marker)),
             None => {
@@ -53,6 +58,29 @@ mod tests {
         assert_eq!(scanner.push("aa", &["aab"]).0, "");
         assert_eq!(scanner.push("a", &["aab"]).0, "a");
         assert_eq!(scanner.push("c", &["aab"]).0, "aac");
+    }
+
+    #[test]
+    fn any_text_in_any_pieces_is_cut_at_the_first_marker_that_a_piece_completes() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut word =
+            |most| -> String { (0..rng.usize(1..most)).map(|_| ['a', 'é'][rng.usize(..2)]).collect() };
+        for _ in 0..2000 {
+            let markers = [word(9), word(9)];
+            let (mut scanner, mut whole, mut released) =
+                (MarkerScanner::default(), String::new(), String::new());
+            loop {
+                let piece = word(4);
+                let (text, marker) = scanner.push(&piece, &markers);
+                (whole, released) = (whole + &piece, released + &text);
+                let first = markers.iter().filter_map(|it| Some((whole.find(it)?, it.as_str()))).min();
+                assert_eq!(marker.map(|marker| (released.len(), marker)), first, "{whole} {markers:?}");
+                if let Some(marker) = marker {
+                    assert_eq!(released + marker + &scanner.take_held(), whole);
+                    break;
+                }
+            }
+        }
     }
 
     #[test]

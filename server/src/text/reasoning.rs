@@ -30,12 +30,14 @@ pub struct ReasoningSplitter {
     thinking: Thinking,
     /// The reply so far, while it may still be the opening tag.
     opening: String,
+    /// How many of its bytes are leading whitespace, of which a model may write any amount.
+    blank: usize,
     scanner: MarkerScanner,
 }
 
 impl ReasoningSplitter {
     pub fn new(thinking: Thinking) -> Self {
-        Self { thinking, opening: String::new(), scanner: MarkerScanner::default() }
+        Self { thinking, opening: String::new(), blank: 0, scanner: MarkerScanner::default() }
     }
 
     /// Returns the reasoning and the answer that `text` adds.
@@ -52,7 +54,8 @@ impl ReasoningSplitter {
             },
             Thinking::Possible => {
                 self.opening += &text;
-                let opening = self.opening.trim_start();
+                let opening = self.opening[self.blank..].trim_start();
+                self.blank = self.opening.len() - opening.len();
                 if let Some(reasoning) = opening.strip_prefix(THINK_START) {
                     self.thinking = Thinking::Underway;
                     self.push(reasoning.to_owned(), is_last)
@@ -84,7 +87,7 @@ mod tests {
 
     #[test]
     fn reasoning_lies_between_the_tags() {
-        check("", "\n<think>a < b</think>yes", "a < b", "yes");
+        check("", " \n\n<think>a < b</think>yes", "a < b", "yes");
         check("", "<think>cut short </th", "cut short </th", "");
     }
 
