@@ -57,11 +57,16 @@ impl Llm {
         prompts: impl IntoIterator<Item = P>,
         params: &SamplingParams,
     ) -> Result<Vec<Completion>> {
-        let complete = async |prompt: P| self.service.generate(prompt.into(), params.clone())?.finish().await;
+        // Another thread reads the tokens, or the first prompts' would pile up while later ones are tokenized.
+        let reader = runtime::Builder::new_multi_thread().worker_threads(1).build()?;
+        let complete = async |prompt: P| {
+            let mut generation = self.service.generate(prompt.into(), params.clone())?;
+            anyhow::Ok(reader.spawn(async move { generation.finish().await }).await??)
+        };
         // Half the queue keeps the batch full, and leaves room for other callers.
         let at_once = (self.service.seats() / 2 / params.n.unwrap_or(1).max(1)).max(1);
         let all = stream::iter(prompts).map(&complete).buffered(at_once).try_concat();
-        let mut completions = waiter()?.block_on(all)?;
+        let mut completions = reader.block_on(all)?;
         completions.iter_mut().enumerate().for_each(|(index, completion)| completion.index = index);
         Ok(completions)
     }
@@ -72,7 +77,8 @@ impl Llm {
         prompt: Prompt,
         params: SamplingParams,
     ) -> Result<impl Iterator<Item = Result<Completion>> + use<>> {
-        let (mut generation, waiter) = (self.service.generate(prompt, params)?, waiter()?);
+        let waiter = runtime::Builder::new_current_thread().build()?;
+        let mut generation = self.service.generate(prompt, params)?;
         Ok(std::iter::from_fn(move || waiter.block_on(generation.next()).map_err(Into::into).transpose()))
     }
 
@@ -101,9 +107,4 @@ impl Llm {
     pub fn service(&self) -> &Arc<Service> {
         &self.service
     }
-}
-
-/// The engine has a thread of its own, so the caller's thread only waits.
-fn waiter() -> Result<Runtime> {
-    Ok(runtime::Builder::new_current_thread().build()?)
 }

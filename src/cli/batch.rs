@@ -3,19 +3,22 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use ingot::server::{Error, ErrorKind, Route, Service};
-use serde::Deserialize;
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use ingot::server::{Error, ErrorKind, Reply, Route, Service};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use tokio::runtime::Runtime;
 
 /// Enough to keep the largest batch full.
 const LINES_AT_ONCE: usize = 4096;
+const RETRY_PERIOD: Duration = Duration::from_millis(20);
 
 pub struct Batch(Vec<u8>);
 
@@ -28,6 +31,20 @@ struct Line<'a> {
     body: Option<&'a RawValue>,
     messages: Option<serde::de::IgnoredAny>,
     stream: Value,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    line: usize,
+    custom_id: Value,
+    response: Response,
+}
+
+#[derive(Serialize)]
+struct Response {
+    status_code: u16,
+    /// As a [`Value`], logprobs would take ten times the memory.
+    body: Box<RawValue>,
 }
 
 impl Batch {
@@ -43,24 +60,27 @@ impl Batch {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {eta} left")?;
         let progress = ProgressBar::new(total as u64).with_style(style);
 
-        let mut failures = 0;
-        let replies = stream::iter(lines).map(async |(json, number): (&[u8], usize)| {
+        // Lines are queued one by one, so a full queue costs one retry at a time. Other threads read the replies, which
+        // would otherwise fall behind while this one compiles a grammar or waits for its output to be taken.
+        let replies = stream::iter(lines).then(async |(json, number): (&[u8], usize)| {
             // A line that cannot be read goes on as it is, for the API to say what is wrong.
-            let line: Line = serde_json::from_slice(json).unwrap_or_default();
-            let (status, body) =
-                match answer(service, line.body.map_or(json, |body| body.get().as_bytes())).await {
-                    Ok(body) => (200, body),
-                    Err(error) => (error.status().as_u16(), error.to_json()),
-                };
-            progress.inc(1);
-            let response = json!({"status_code": status, "body": body});
-            (status == 200, json!({"line": number, "custom_id": line.custom_id, "response": response}))
+            let Line { custom_id, body, .. } = serde_json::from_slice(json).unwrap_or_default();
+            let reply = submit(service, body.map_or(json, |body| body.get().as_bytes())).await;
+            let progress = progress.clone();
+            tokio::spawn(async move {
+                let response = Response::new(async { reply?.into_json().await }.await);
+                progress.inc(1);
+                response.map(|response| Answer { line: number, custom_id, response })
+            })
         });
-        tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(async {
-            let mut replies = replies.buffered(LINES_AT_ONCE);
-            while let Some((succeeded, reply)) = replies.next().await {
-                failures += usize::from(!succeeded);
-                progress.suspend(|| writeln!(io::stdout(), "{reply}"))?;
+        let mut failures = 0;
+        Runtime::new()?.block_on(async {
+            let mut answers = pin!(replies.buffered(LINES_AT_ONCE));
+            while let Some(answer) = answers.next().await {
+                let answer = answer??;
+                failures += usize::from(answer.response.status_code != 200);
+                let json = serde_json::to_string(&answer)?;
+                progress.suspend(|| writeln!(io::stdout(), "{json}"))?;
             }
             anyhow::Ok(())
         })?;
@@ -70,19 +90,28 @@ impl Batch {
     }
 }
 
-async fn answer(service: &Arc<Service>, json: &[u8]) -> Result<Value, Error> {
+impl Response {
+    fn new(reply: Result<Vec<u8>, Error>) -> Result<Self> {
+        Ok(match reply {
+            Ok(json) => Self { status_code: 200, body: serde_json::from_slice(&json)? },
+            Err(error) => {
+                Self { status_code: error.status().as_u16(), body: to_raw_value(&error.to_json())? }
+            }
+        })
+    }
+}
+
+/// Waits for room in the queue.
+async fn submit(service: &Arc<Service>, json: &[u8]) -> Result<Reply, Error> {
     let request: Line = serde_json::from_slice(json).unwrap_or_default();
     if request.stream == true {
         return Err(Error::invalid("stream", "a request in a file cannot be streamed"));
     }
     let route = if request.messages.is_some() { Route::Chat } else { Route::Completions };
-    let reply = loop {
+    loop {
         match service.respond(route, json) {
-            Err(error) if error.kind == ErrorKind::Unavailable => {
-                tokio::time::sleep(Duration::from_millis(200)).await
-            }
-            result => break result?,
+            Err(error) if error.kind == ErrorKind::Unavailable => tokio::time::sleep(RETRY_PERIOD).await,
+            result => return result,
         }
-    };
-    Ok(serde_json::from_slice(&reply.into_json().await?).unwrap_or_default())
+    }
 }

@@ -5,6 +5,7 @@ mod commands;
 mod completions;
 mod harness;
 mod invariance;
+mod library;
 mod operations;
 mod refusals;
 mod speculation;
