@@ -8,25 +8,22 @@ Example: accuracy.py /dev/shm/8b --port 8000
 """
 
 import argparse
-import json
 import math
 import random
 import sys
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import loopback
 import quantise
 import torch
 from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig
 
-HOST = "127.0.0.1"
-TIMEOUT_S = 300
 TOP_TOKENS = 3
 POSITIONS = 256  # the least that one case scores
 MEAN_RATIO, WORST_RATIO = 1.5, 3.0
@@ -44,7 +41,7 @@ class Scored:
 
 class Server:
     def __init__(self, port: int, tokenizer: Tokenizer) -> None:
-        self.url = f"http://{HOST}:{port}/v1/completions"
+        self.port = port
         self.random = random.Random(0)
         self.ids = range(tokenizer.get_vocab_size())
         # The API names alternatives by their text, so those that read alike are left out.
@@ -63,11 +60,7 @@ class Server:
             "ignore_eos": True,
             "return_token_ids": True,
         }
-        request = urllib.request.Request(
-            self.url, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request, timeout=TIMEOUT_S) as reply:
-            choice = json.load(reply)["choices"][0]
+        choice = loopback.complete(self.port, body)
         tokens, logprobs = prompt + choice["token_ids"], choice["logprobs"]
         # A prompt's first token has no logprob, and a reply's comes from the prefill.
         count = min(len(logprobs["tokens"]) - 1, POSITIONS)

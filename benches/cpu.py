@@ -12,12 +12,11 @@ import random
 import subprocess
 import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from loopback import post, serving
 
 
 @dataclass(frozen=True)
@@ -41,37 +40,11 @@ CASES = {
 DEFAULT_CASES = ["decode-1", "decode-8", "prefill-512"]
 
 
-@contextmanager
-def serve(args: argparse.Namespace) -> Iterator[str]:
-    url = f"http://127.0.0.1:{args.port}"
-    flags = ["--device", "cpu", "--dtype", args.dtype, "--port", str(args.port)]
-    with subprocess.Popen([args.ingot, "serve", args.model, *flags]) as server:
-        try:
-            while not is_healthy(url):
-                if server.poll() is not None:
-                    raise SystemExit("the server did not start")
-                time.sleep(0.05)
-            yield url
-        finally:
-            server.terminate()
-
-
-def is_healthy(url: str) -> bool:
-    try:
-        urllib.request.urlopen(f"{url}/health").close()
-    except OSError:
-        return False
-    return True
-
-
-def time_ingot(url: str, case: Case) -> float:
+def time_ingot(port: int, case: Case) -> float:
     def complete(prompt: list[int], tokens: int) -> None:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request) as reply:
-            if json.load(reply)["usage"]["completion_tokens"] != tokens:
-                raise SystemExit("a reply has the wrong length")
+        if post(port, "/v1/completions", body)["usage"]["completion_tokens"] != tokens:
+            raise SystemExit("a reply has the wrong length")
 
     length = case.cached + max(case.prefill, 1)
     prompts = [random.choices(range(10, 30000), k=length) for _ in range(case.requests)]
@@ -99,10 +72,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ingot", default="target/release/ingot")
     parser.add_argument("--dtype", default="auto", help="Ingot's; the peer always has bf16")
-    parser.add_argument("--port", type=int, default=8000)
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder, serve(args) as url:
+    serve = [args.ingot, "serve", str(args.model), "--device", "cpu", "--dtype", args.dtype]
+    with tempfile.TemporaryDirectory() as folder, serving(serve) as port:
         weights = Path(folder, "model.gguf")
         if args.llama_bench:
             from to_gguf import convert
@@ -112,7 +85,7 @@ def main() -> None:
         for name in args.cases:
             case, ours, theirs = CASES[name], 0.0, 0.0
             for _ in range(args.rounds):
-                ours = max(ours, time_ingot(url, case))
+                ours = max(ours, time_ingot(port, case))
                 # llama-bench runs one sequence at a time.
                 if args.llama_bench and case.requests == 1:
                     theirs = max(theirs, time_peer(args.llama_bench, weights, case))

@@ -6,23 +6,12 @@ Standard library only. Example: perplexity.py --port 8000
 """
 
 import argparse
-import json
 import math
 import statistics
-import urllib.request
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
-HOST = "127.0.0.1"
-TIMEOUT_S = 300
-
-
-def post(port: int, route: str, body: dict[str, Any]) -> Any:
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"http://{HOST}:{port}{route}", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=TIMEOUT_S) as reply:
-        return json.load(reply)
+from loopback import complete, post
 
 
 def main() -> None:
@@ -38,7 +27,7 @@ def main() -> None:
     logprobs: list[float] = []
     for start in range(0, len(tokens), args.window):
         body = {"prompt": tokens[start : start + args.window], "echo": True, "logprobs": 0, "max_tokens": 0}
-        logprobs += post(args.port, "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
+        logprobs += complete(args.port, body)["logprobs"]["token_logprobs"][1:]
     print(f"perplexity {math.exp(-statistics.fmean(logprobs)):.3f} over {len(logprobs)} tokens")
 
 

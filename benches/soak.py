@@ -16,12 +16,11 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-HOST = "127.0.0.1"
-TIMEOUT_S = 300
+from loopback import HOST, TIMEOUT_S, call, complete, metric
+
 CLIENTS = 16
 ROUNDS = 3  # the first warms the allocator up
 TOKENS = range(10, 300)
@@ -56,23 +55,6 @@ class Survivor:
 
     tokens: list[int]
     logprobs: list[float]
-
-
-def call(port: int, path: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
-    connection = HTTPConnection(HOST, port, timeout=TIMEOUT_S)
-    try:
-        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
-        reply = connection.getresponse()
-        return reply.status, reply.read().decode()
-    finally:
-        connection.close()
-
-
-def complete(port: int, body: dict[str, Any]) -> Any:
-    status, text = call(port, "/v1/completions", body)
-    if status != 200:
-        raise RuntimeError(f"a good request got {status}: {text}")
-    return json.loads(text)["choices"][0]
 
 
 def abandon(port: int, body: dict[str, Any], rng: random.Random) -> None:
@@ -114,11 +96,6 @@ def one_round(port: int, seed: int, requests: int, seconds: float) -> list[Survi
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         return [survivor for results in pool.map(client, range(CLIENTS)) for survivor in results if survivor]
-
-
-def metric(port: int, name: str, label: str = "") -> float:
-    lines = call(port, "/metrics")[1].splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{") and label in line)
 
 
 def becomes_idle(port: int) -> bool:

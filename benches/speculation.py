@@ -7,15 +7,11 @@ speculation.py HuggingFaceTB/SmolLM2-360M-Instruct '{"method": "ngram", "num_spe
 """
 
 import argparse
-import json
-import re
-import subprocess
-import threading
-import urllib.request
 import uuid
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+
+from loopback import complete, metric, post, serving
 
 CODE = '''def summarise(orders, tax_rate):
     """Return the total, the mean and the largest of the orders' prices."""
@@ -64,30 +60,11 @@ METRICS = {
 }
 
 
-@contextmanager
-def server(command: list[str]) -> Iterator[str]:
-    """Yield the address of a server that is ready."""
-    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr
-        try:
-            log = ""
-            while not (address := re.search(r"listening on (http://[\d.:]+)", log)):
-                if not (line := process.stderr.readline()):
-                    raise SystemExit(log)
-                log += line
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield address[1]
-        finally:
-            process.terminate()
+def metrics(port: int) -> dict[str, float]:
+    return {key: metric(port, f"vllm:{name}") for key, name in METRICS.items()}
 
 
-def metrics(address: str) -> dict[str, float]:
-    with urllib.request.urlopen(f"{address}/metrics") as reply:
-        values = dict(re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", reply.read().decode(), re.MULTILINE))
-    return {key: float(values.get(name, 0)) for key, name in METRICS.items()}
-
-
-def chat(address: str, prompt: str, temperature: float) -> tuple[dict[str, float], str]:
+def chat(port: int, prompt: str, temperature: float) -> tuple[dict[str, float], str]:
     """Return what the request added to the metrics, and its answer."""
     body = {
         "messages": [{"role": "user", "content": prompt}],
@@ -96,17 +73,16 @@ def chat(address: str, prompt: str, temperature: float) -> tuple[dict[str, float
         "seed": 0,
         "cache_salt": str(uuid.uuid4()),
     }
-    before = metrics(address)
-    with urllib.request.urlopen(f"{address}/v1/chat/completions", json.dumps(body).encode()) as reply:
-        answer = json.load(reply)["choices"][0]["message"]["content"]
-    return {key: value - before[key] for key, value in metrics(address).items()}, answer
+    before = metrics(port)
+    answer = post(port, "/v1/chat/completions", body)["choices"][0]["message"]["content"]
+    return {key: value - before[key] for key, value in metrics(port).items()}, answer
 
 
-def compare(addresses: list[str], prompts: list[str], runs: int, temperature: float) -> None:
+def compare(ports: list[int], prompts: list[str], runs: int, temperature: float) -> None:
     """Print a line for each server. The first two do not speculate."""
-    totals: list[Counter[str]] = [Counter() for _ in addresses]
+    totals: list[Counter[str]] = [Counter() for _ in ports]
     for prompt in prompts:
-        rounds = [[chat(address, prompt, temperature) for address in addresses] for _ in range(runs)]
+        rounds = [[chat(port, prompt, temperature) for port in ports] for _ in range(runs)]
         for total, results in zip(totals, zip(*rounds, strict=True), strict=True):
             added, answer = min(results, key=lambda result: result[0]["seconds"])
             total.update({**added, "same": answer == rounds[0][0][1]})
@@ -127,18 +103,18 @@ def compare(addresses: list[str], prompts: list[str], runs: int, temperature: fl
         )
 
 
-def step_costs(addresses: list[str], runs: int) -> None:
+def step_costs(ports: list[int], runs: int) -> None:
     """Print each server's time for a step. The answer is forced to repeat, so every step has drafts."""
     body = {"prompt": [100] * 128, "max_tokens": 400, "temperature": 0, "logit_bias": {"100": 100}}
 
-    def step_ms(address: str) -> tuple[float, float]:
-        before = metrics(address)
-        urllib.request.urlopen(f"{address}/v1/completions", json.dumps(body).encode()).read()
-        added = {key: value - before[key] for key, value in metrics(address).items()}
+    def step_ms(port: int) -> tuple[float, float]:
+        before = metrics(port)
+        complete(port, body)
+        added = {key: value - before[key] for key, value in metrics(port).items()}
         steps = added["tokens"] - added["accepted"] - 1
         return 1e3 * added["decode_seconds"] / steps, added["drafted"] / steps
 
-    costs = [min(step_ms(address) for _ in range(runs)) for address in addresses]
+    costs = [min(step_ms(port) for _ in range(runs)) for port in ports]
     for ms, drafts in costs:
         print(f"{drafts:.1f} drafts a step: {ms:.3f} ms, {ms / costs[0][0]:.3f} plain steps")
 
@@ -157,12 +133,12 @@ def main() -> None:
     # The second plain server shows the noise.
     commands = [serve, serve, *([*serve, "--speculative-config", config] for config in args.configs)]
     with ExitStack() as stack:
-        addresses = [stack.enter_context(server(command)) for command in commands]
+        ports = [stack.enter_context(serving(command)) for command in commands]
         if args.cost:
-            return step_costs(addresses, args.runs)
+            return step_costs(ports, args.runs)
         for task, prompts in TASKS.items():
             print(task)
-            compare(addresses, prompts, args.runs, args.temperature)
+            compare(ports, prompts, args.runs, args.temperature)
 
 
 if __name__ == "__main__":
