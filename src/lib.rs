@@ -5,6 +5,7 @@
 
 mod cache;
 mod compile;
+mod device;
 mod estimate;
 pub mod explain;
 mod llm;

@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::source::text_folder;
 use crate::timing::timed;
-use crate::{CompileOptions, ModelOptions, load};
+use crate::{ModelOptions, load};
 
 /// A loaded model. Its methods block, so async code should use [`Llm::service`] instead.
 ///
@@ -38,7 +38,7 @@ impl Llm {
     pub fn with_options(model: &ModelOptions, options: ServiceOptions) -> Result<Self> {
         let folder = text_folder(&model.compile)?;
         let tokenizer_folder = match &options.tokenizer {
-            Some(tokenizer) => text_folder(&CompileOptions::new(tokenizer))?,
+            Some(tokenizer) => text_folder(&model.compile.beside(tokenizer))?,
             None => folder.clone(),
         };
         let load_text =

@@ -3,21 +3,20 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ingot_ir::launch::DeviceCode;
-use ingot_ir::{Plan, Target};
 use ingot_models::{Config, Weights};
 use ingot_runtime::artifact::{Artifact, Header, Inputs};
 use ingot_runtime::cpu::CpuExecutor;
-use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions, Link};
-use ingot_runtime::inspect::Inspect;
+use ingot_runtime::cuda::{CudaExecutor, Gpu, Link};
 use ingot_runtime::step::{Executor, PoolOptions};
 use serde_json::json;
 
 use crate::compile::{BUILD, Compilation, graph_digest, read_config};
+use crate::device::Opened;
 use crate::source::{Source, artifact_path};
 use crate::timing::timed;
-use crate::{Device, LoadFormat, ModelOptions, parallel, settings, speculation};
+use crate::{LoadFormat, ModelOptions, parallel, settings, speculation};
 
 pub struct Loaded {
     pub executor: Box<dyn Executor>,
@@ -35,12 +34,6 @@ pub(crate) struct Prepared {
     pub weights: Arc<Weights>,
     pub pool: PoolOptions,
     pub folder: PathBuf,
-}
-
-/// A GPU, or else the CPU.
-pub(crate) struct Opened {
-    pub gpu: Option<Gpu>,
-    pub launch: LaunchOptions,
 }
 
 /// Loads a model, compiling it on a cache miss, or an artifact, which is never compiled.
@@ -110,32 +103,6 @@ impl Prepared {
     }
 }
 
-impl Opened {
-    /// The device that the options ask for, and that suits the artifact if there is one.
-    pub fn new(options: &ModelOptions, artifact: Option<&Header>) -> Result<Self> {
-        let launch = LaunchOptions { graphs: !options.enforce_eager, overlap: !options.no_dependent_launch };
-        Ok(Self { gpu: open_gpu(options.device, artifact)?, launch })
-    }
-
-    pub fn target(&self) -> Result<Target> {
-        self.gpu.as_ref().map_or(Ok(Target::CPU), Gpu::target)
-    }
-
-    pub fn start(
-        &self,
-        plan: Plan,
-        code: Option<DeviceCode>,
-        weights: &Arc<Weights>,
-        pool: PoolOptions,
-    ) -> Result<Box<dyn Inspect>> {
-        let Some(gpu) = &self.gpu else {
-            return Ok(Box::new(CpuExecutor::new(plan, weights.clone(), pool)?));
-        };
-        let code = code.context("the artifact has no GPU kernels")?;
-        Ok(Box::new(CudaExecutor::new(gpu.clone(), &plan, &code, weights, pool, self.launch)?))
-    }
-}
-
 pub(crate) fn pool_options(options: &ModelOptions, config: &Config) -> Result<PoolOptions> {
     let &ModelOptions { gpu_memory_utilization, kv_cache_memory_bytes: bytes, .. } = options;
     let context = options.max_model_len.unwrap_or(config.context);
@@ -165,34 +132,6 @@ fn refuse_other_config(artifact: &Header, config: &Config, model: &str) -> Resul
         "the artifact was compiled for another config than {model}'s: they differ in the traced graph"
     );
     Ok(())
-}
-
-/// `None` means the CPU.
-fn open_gpu(device: Device, artifact: Option<&Header>) -> Result<Option<Gpu>> {
-    let open = || timed("opened the GPU", Gpu::open);
-    let compiled_for = artifact.map(|header| header.settings.target.parse::<Target>()).transpose()?;
-    match (device, compiled_for) {
-        (Device::Cpu, _) | (Device::Auto, Some(Target { sm: None, .. })) => Ok(None),
-        (Device::Auto, None) if !Gpu::is_present() => {
-            tracing::info!("there is no GPU, so the model runs on the CPU");
-            Ok(None)
-        }
-        (_, None) => open().map(Some).context("cannot use a GPU (--device cpu needs none)"),
-        (Device::Cuda, Some(Target { sm: None, .. })) => {
-            bail!("the artifact's target is cpu; for --device cuda, compile it with a GPU's --target")
-        }
-        (_, Some(wanted)) => {
-            let gpu = open().with_context(|| {
-                format!("the artifact's target is {wanted}, so it needs that GPU or --device cpu")
-            })?;
-            let actual = gpu.target()?;
-            ensure!(
-                actual.sm == wanted.sm,
-                "the artifact's target is {wanted}, but this GPU is {actual}; compile it with --target {actual}"
-            );
-            Ok(Some(gpu))
-        }
-    }
 }
 
 fn open_weights(source: &Source, format: LoadFormat) -> Result<(PathBuf, Weights)> {

@@ -136,6 +136,11 @@ impl CompileOptions {
     pub fn new(model: impl Into<String>) -> Self {
         Self { model: model.into(), ..Self::default() }
     }
+
+    /// Another model that this one needs, which is downloaded to the same place and read with the same families.
+    pub(crate) fn beside(&self, model: &str) -> Self {
+        Self { download_dir: self.download_dir.clone(), families: self.families.clone(), ..Self::new(model) }
+    }
 }
 
 impl ModelOptions {

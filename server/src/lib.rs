@@ -12,6 +12,7 @@ mod http;
 pub mod limits;
 mod metrics;
 mod options;
+mod prompt;
 mod sampling;
 mod service;
 mod text;
@@ -24,8 +25,9 @@ pub use grammar::OutputFormat;
 pub use http::{HttpOptions, Server};
 pub use metrics::{Metrics, StepTokens};
 pub use options::{ReasoningFormat, SchedulingPolicy, ServiceOptions, ToolFormat};
+pub use prompt::Prompt;
 pub use sampling::SamplingParams;
-pub use service::{Prompt, Service};
+pub use service::Service;
 pub use text::ModelText;
 // For the fuzzer.
 #[doc(hidden)]

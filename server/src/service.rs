@@ -13,45 +13,12 @@ use crate::error::{Error, ErrorKind, Result, require};
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
 use crate::text::{ModelText, Thinking};
-use crate::{Generation, SamplingParams, SchedulingPolicy, ServiceOptions, limits};
+use crate::{Generation, Prompt, SamplingParams, SchedulingPolicy, ServiceOptions, limits};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// No real text has longer tokens on average, so one far past the context is refused without tokenizing it.
 const MAX_BYTES_PER_TOKEN: usize = 256;
-
-#[derive(Clone, Debug)]
-pub enum Prompt {
-    /// The tokenizer adds its special tokens.
-    Text(String),
-    /// These reach the model untouched.
-    Tokens(Vec<u32>),
-    Chat(Conversation),
-}
-
-impl From<&str> for Prompt {
-    fn from(text: &str) -> Self {
-        Self::Text(text.to_owned())
-    }
-}
-
-impl From<String> for Prompt {
-    fn from(text: String) -> Self {
-        Self::Text(text)
-    }
-}
-
-impl From<Vec<u32>> for Prompt {
-    fn from(tokens: Vec<u32>) -> Self {
-        Self::Tokens(tokens)
-    }
-}
-
-impl From<Conversation> for Prompt {
-    fn from(conversation: Conversation) -> Self {
-        Self::Chat(conversation)
-    }
-}
 
 pub struct Service {
     pub(crate) engine: Engine,
@@ -244,7 +211,6 @@ impl Service {
         );
 
         let most = usize::from(self.options.max_logprobs);
-
         let generated = n * max_tokens.iter().sum::<usize>();
         for (param, alternatives, positions) in [
             ("logprobs", params.logprobs, generated),

@@ -20,12 +20,7 @@ pub fn prepare(options: &ModelOptions, config: &SpeculativeConfig) -> Result<(Pr
     let (target, draft) = match &config.source {
         DraftSource::Lookup(_) => (Prepared::new(options)?, None),
         DraftSource::Model { name, revision } => {
-            let flags = CompileOptions {
-                revision: revision.clone(),
-                download_dir: options.compile.download_dir.clone(),
-                families: options.compile.families.clone(),
-                ..CompileOptions::new(name)
-            };
+            let flags = CompileOptions { revision: revision.clone(), ..options.compile.beside(name) };
             vocabulary::refuse_another(&options.compile, &flags)?;
             let mut target = Prepared::new(options)?;
             let mut draft = prepare_draft(flags, options, &target).context("cannot load the draft model")?;

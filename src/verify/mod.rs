@@ -7,6 +7,7 @@
 
 mod kernel;
 mod reference;
+mod report;
 mod reproducer;
 mod routes;
 mod sampling;
@@ -15,12 +16,11 @@ mod segments;
 mod subject;
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display, Formatter};
 
 use anyhow::Result;
 use ingot_ir::interpret::Matrix;
 use ingot_ir::launch::DeviceCode;
-use ingot_ir::{Bucket, Module, Op, Plan};
+use ingot_ir::{Module, Op, Plan};
 use ingot_runtime::inspect::Inspect;
 use ingot_runtime::step::{PoolOptions, Step};
 use itertools::Itertools;
@@ -28,6 +28,7 @@ use itertools::Itertools;
 pub(crate) use self::kernel::Snapshot;
 pub use self::reference::Deviation;
 use self::reference::{Expected, Reference};
+pub use self::report::{Culprit, Fault, Passed, Report, WrongKernel};
 pub(crate) use self::script::Script;
 use self::segments::{Segment, Segmented};
 pub use self::subject::Subject;
@@ -46,53 +47,6 @@ pub struct VerifyOptions {
     /// How many tokens are already cached in the steps that are checked [default: 600 on a GPU, 70 on the CPU]
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
-}
-
-#[derive(Debug, Default)]
-pub struct Report {
-    /// Those that passed.
-    pub buckets: Vec<Passed>,
-    /// Checking stops at the first.
-    pub fault: Option<Fault>,
-}
-
-#[derive(Debug)]
-pub struct Passed {
-    pub bucket: Bucket,
-    /// How many calls were checked. A kernel that another bucket shares is checked only there.
-    pub calls: usize,
-    /// The one nearest to its bound.
-    pub kernels: Option<Deviation>,
-    pub logits: Option<Deviation>,
-}
-
-#[derive(Debug)]
-pub struct Fault {
-    pub bucket: Bucket,
-    pub deviation: Deviation,
-    pub culprit: Culprit,
-}
-
-#[derive(Debug)]
-pub enum Culprit {
-    Kernel(Box<WrongKernel>),
-    Sampler,
-    /// Each kernel agrees, but the logits do not.
-    Plan,
-}
-
-#[derive(Debug)]
-pub struct WrongKernel {
-    /// Its place among the bucket's calls.
-    pub call: usize,
-    /// Its ops, and the weights that it reads.
-    pub name: String,
-    /// The value that differs, as the kernel's text names it.
-    pub value: String,
-    /// If not, an earlier call that was not checked is to blame.
-    pub has_finite_operands: bool,
-    /// The kernel between random operands, which [`Subject::from_module`] takes.
-    pub reproducer: Module,
 }
 
 impl Subject {
@@ -262,44 +216,5 @@ impl Checker<'_> {
             buckets[index].logits = Some(deviation);
         }
         Ok(None)
-    }
-}
-
-impl Passed {
-    fn new(bucket: Bucket, kernels: Vec<Deviation>) -> Self {
-        Self {
-            bucket,
-            calls: kernels.len(),
-            kernels: kernels.into_iter().max_by(Deviation::severity),
-            logits: None,
-        }
-    }
-}
-
-impl Display for Fault {
-    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let (bucket, deviation) = (names::bucket(self.bucket), self.deviation);
-        match &self.culprit {
-            Culprit::Kernel(kernel) => {
-                let WrongKernel { call, name, value, has_finite_operands, .. } = &**kernel;
-                write!(f, "call {call} of {bucket}, {name}, ")?;
-                match (has_finite_operands, deviation.error.is_finite()) {
-                    (false, _) => {
-                        write!(f, "is given a NaN or an infinity; --every-call finds where that comes from")
-                    }
-                    (true, false) => write!(f, "makes a NaN or an infinity in {value}"),
-                    (true, true) => write!(f, "differs from the interpreter in {value} by {deviation}"),
-                }
-            }
-            Culprit::Sampler if deviation.error.is_finite() => {
-                write!(f, "the sampler of {bucket} differs from the CPU's, in a logprob by {deviation}")
-            }
-            Culprit::Sampler => write!(f, "the sampler of {bucket} differs from the CPU's, in a token"),
-            Culprit::Plan => write!(
-                f,
-                "the logits of {bucket} differ from the interpreter's by {deviation}, although each kernel agrees; \
-                 switch the passes off in turn with --without, or try --no-dependent-launch or --every-call"
-            ),
-        }
     }
 }

@@ -8,7 +8,8 @@ use ingot_ir::launch::DeviceCode;
 use ingot_ir::{Module, Plan};
 use ingot_models::Weights;
 
-use crate::load::{Opened, Prepared};
+use crate::device::Opened;
+use crate::load::Prepared;
 use crate::{ModelOptions, cache_dir};
 
 /// The longest sequence of a module, which has no config to say.

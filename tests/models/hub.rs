@@ -116,6 +116,13 @@ fn a_cached_model_starts_without_the_hub() {
 }
 
 #[test]
+fn another_models_tokenizer_goes_to_the_download_folder() {
+    let sandbox = online("tiny-llama");
+    sandbox.generate("model --tokenizer test/tiny --download-dir elsewhere");
+    assert!(snapshot(&sandbox, "elsewhere").join("tokenizer.json").exists() && !sandbox.path("hub").exists());
+}
+
+#[test]
 fn gated_and_missing_models_come_with_advice() {
     let sandbox = online("tiny-llama");
     sandbox.refuses("compile test/gated", "is gated: accept its terms");

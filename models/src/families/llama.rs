@@ -14,10 +14,15 @@ pub const FAMILY: Family = Family {
 };
 
 fn layer<'t>(layer: &Scope<'t>, x: Tensor<'t>, attention: Attention<'t>) -> Tensor<'t> {
+    let x = attend(layer, x, attention);
+    x + layer.at("mlp").gated_mlp(layer.at("post_attention_layernorm").rms_norm(x))
+}
+
+/// The first half of a layer.
+pub fn attend<'t>(layer: &Scope<'t>, x: Tensor<'t>, attention: Attention<'t>) -> Tensor<'t> {
     let heads = layer.at("self_attn");
     let qkv = heads.queries_keys_values(layer.at("input_layernorm").rms_norm(x));
-    let x = x + heads.attend(qkv, attention);
-    x + layer.at("mlp").gated_mlp(layer.at("post_attention_layernorm").rms_norm(x))
+    x + heads.attend(qkv, attention)
 }
 
 fn defaults() -> Value {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ingot_ir::Tensor;
 use serde_json::{Value, json};
 
-use super::mistral;
+use super::{llama, mistral};
 use crate::{Family, Fields, Mixture, Scope};
 
 pub const FAMILY: Family =
@@ -13,9 +13,7 @@ pub const FAMILY: Family =
 fn model<'t>(root: &Scope<'t>) -> Result<Tensor<'t>> {
     let mixture = Mixture { normalise: true, projections: ["w1", "w3", "w2"], ..Mixture::read(root.config)? };
     Ok(root.decoder(|layer, x, attention| {
-        let heads = layer.at("self_attn");
-        let x =
-            x + heads.attend(heads.queries_keys_values(layer.at("input_layernorm").rms_norm(x)), attention);
+        let x = llama::attend(layer, x, attention);
         x + layer.at("block_sparse_moe").mixture(layer.at("post_attention_layernorm").rms_norm(x), mixture)
     }))
 }
