@@ -60,17 +60,19 @@ impl Batch {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {eta} left")?;
         let progress = ProgressBar::new(total as u64).with_style(style);
 
-        // Lines are queued one by one, so a full queue costs one retry at a time. Other threads read the replies, which
-        // would otherwise fall behind while this one compiles a grammar or waits for its output to be taken.
-        let replies = stream::iter(lines).then(async |(json, number): (&[u8], usize)| {
+        // Lines are queued one by one, so a full queue costs one retry at a time.
+        let queued = stream::iter(lines).then(async |(json, number): (&[u8], usize)| {
             // A line that cannot be read goes on as it is, for the API to say what is wrong.
             let Line { custom_id, body, .. } = serde_json::from_slice(json).unwrap_or_default();
-            let reply = submit(service, body.map_or(json, |body| body.get().as_bytes())).await;
+            (number, custom_id, submit(service, body.map_or(json, |body| body.get().as_bytes())).await)
+        });
+        // On this thread, replies would go unread while it compiles a grammar or waits to write.
+        let replies = queued.map(|(line, custom_id, reply)| {
             let progress = progress.clone();
             tokio::spawn(async move {
                 let response = Response::new(async { reply?.into_json().await }.await);
                 progress.inc(1);
-                response.map(|response| Answer { line: number, custom_id, response })
+                response.map(|response| Answer { line, custom_id, response })
             })
         });
         let mut failures = 0;
