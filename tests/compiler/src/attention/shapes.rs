@@ -56,7 +56,7 @@ fn check_grid(heads: &[usize], most_tokens: usize) -> usize {
     threads.install(|| cases.par_iter().with_max_len(1).map(check).sum::<usize>()) / targets().len()
 }
 
-/// Prefills all but the last token in chunks. That one comes in a prefill, or as a decode in each kind of bucket.
+/// Fills the context in chunks, three times: its last token comes in a prefill, and as a decode in each bucket.
 fn check_context(heads: usize, kv_heads: usize, context: usize, chunk: usize) {
     let models =
         [DType::BF16, DType::E4M3].map(|cached| Tally { heads, kv_heads, dtype: DType::BF16, cached });

@@ -47,10 +47,10 @@ impl Case {
             .collect()
     }
 
-    /// With no number of pages, the pool fills the card as a server's does.
+    /// With no number of pages, the pool fills the card, but for a share that is left to other tests.
     pub fn load(&self, context: usize, pages: Option<usize>) -> Trial<'_> {
         let bytes = pages.map(|pages| pages * self.plan.page_bytes());
-        let pool = PoolOptions { context, bytes, gpu_memory_utilization: 0.9, poison: true };
+        let pool = PoolOptions { context, bytes, gpu_memory_utilization: 0.8, poison: true };
         let (gpu, weights) = (Gpu::open().unwrap(), Tally::weights());
         let executor =
             CudaExecutor::new(gpu, &self.plan, &self.code, &weights, pool, LaunchOptions::default());
