@@ -23,9 +23,8 @@ pub fn source(kernel: &Function, anchor: Value, bucket: Bucket) -> Result<Source
         declarations: String::new(),
         resident_blocks: 1,
         launch: Launch {
-            grid: [bucket.tokens.div_ceil(WARPS), 1],
+            grid: [bucket.rows(kernel.extent()).div_ceil(WARPS), 1],
             threads: 32 * WARPS,
-            cluster: 1,
             ..Launch::default()
         },
     }))

@@ -119,15 +119,15 @@ impl Module {
 
     /// The main function with every call replaced by the callee's nodes.
     pub fn inlined(&self) -> Function {
-        self.inlined_with_calls().0
+        self.inlined_where(|_| true).0
     }
 
-    /// The same, with the indices of the nodes that each call became.
-    pub fn inlined_with_calls(&self) -> (Function, Vec<Range<usize>>) {
+    /// The same for some of the calls, with the indices of the nodes that each of those became.
+    pub fn inlined_where(&self, is_wanted: impl Fn(Value) -> bool) -> (Function, Vec<Range<usize>>) {
         let mut calls = Vec::new();
         let mut results: HashMap<Value, Vec<Value>> = HashMap::new();
         let flat = self.main.rebuild(|flat, value, node| match node.op {
-            Op::Call(callee) => {
+            Op::Call(callee) if is_wanted(value) => {
                 let (callee, first) = (&self.functions[callee], flat.node_count());
                 let mut copies: HashMap<Value, Value> = callee.params().zip(node.operands).collect();
                 for inner in callee.values() {
@@ -139,7 +139,9 @@ impl Module {
                 };
                 results.entry(value).or_insert(callee.results.iter().map(copy_result).collect())[0]
             }
-            Op::Result(index) => results[&self.main[value].operands[0]][index],
+            Op::Result(index) if let Some(results) = results.get(&self.main[value].operands[0]) => {
+                results[index]
+            }
             _ => flat.keep(node),
         });
         (flat, calls)

@@ -108,12 +108,12 @@ impl Op {
                 ty(x.rows, w.fixed_rows().context("the second operand must be a weight")?)
             }
             (&Op::Route { top, .. }, [scores])
-                if scores.rows == Rows::Tokens && dtype == DType::F32 && (1..=scores.cols).contains(&top) =>
+                if scores.is_activation() && dtype == DType::F32 && (1..=scores.cols).contains(&top) =>
             {
-                ty(Rows::Tokens, 2 * top)
+                ty(scores.rows, 2 * top)
             }
             (&Op::Experts { count, width }, [x, w, routes])
-                if x.rows == Rows::Tokens
+                if x.is_activation()
                     && routes.rows == x.rows
                     && x.dtype.is_plain_float()
                     && multiplies(x, w) =>

@@ -26,7 +26,7 @@ template <int THREADS, class Program> INLINE void list_slots(const Step& step, c
   __shared__ int length;
 
   release_successor();
-  const int slots = step.header->tokens * Program::SLOTS;
+  const int slots = program.rows(step) * Program::SLOTS;
   if (threadIdx.x == 0) length = 0;
   __syncthreads();
   await_predecessor(step);

@@ -8,6 +8,7 @@ mod memory;
 mod merge;
 mod pipeline;
 mod plain;
+mod prune;
 mod rewrite;
 mod rule;
 mod shard;

@@ -11,7 +11,7 @@ use strum::{Display, EnumString, VariantArray};
 
 use crate::lower::PlanBuilder;
 use crate::memory::{self, Arena};
-use crate::{Fired, Form, Variant, canonicalise, fuse, merge, plain, rewrite, shard, specialise};
+use crate::{Fired, Form, Variant, canonicalise, fuse, merge, plain, prune, rewrite, shard, specialise};
 
 /// In the order that [`compile`] runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
@@ -22,6 +22,7 @@ pub enum Pass {
     Merge,
     Specialise,
     Rewrite,
+    Prune,
     Fuse,
     Memory,
 }
@@ -196,6 +197,9 @@ impl Optimised {
             Pass::Rewrite => {
                 (*module, *forms) = rewrite::run(module, suited(bound?), target, *variant, fired)
             }
+            Pass::Prune if is_fast => *module = prune::run(module, bound?, target, fired),
+            // It would fuse the last layer differently in some buckets.
+            Pass::Prune => {}
             Pass::Fuse => {
                 let (fused, ns) = fuse::run(module, suited(bound?), target, *variant, fired);
                 (*module, *estimated_ns) = (Module { bucket: module.bucket, ..fused }, is_fast.then_some(ns));

@@ -36,6 +36,9 @@ pub enum Rule {
     /// Takes a row's mean in two stages, the first of which fits in a matmul's tile.
     SplitMean,
 
+    /// Picks the outputs' rows straight after the last attention, instead of before the head.
+    PickRowsEarly,
+
     JoinEpilogue,
     ReduceInEpilogue,
     JoinAttentionEpilogue,

@@ -12,7 +12,7 @@ use ingot::passes::{Optimised, Pass};
 pub struct Args {
     /// A module in the IR's text form
     file: PathBuf,
-    /// Passes to run in order: canonicalise, shard, merge, specialise, rewrite, fuse, memory
+    /// Passes to run in order: canonicalise, shard, merge, specialise, rewrite, prune, fuse, memory
     #[arg(long, value_delimiter = ',')]
     passes: Vec<Pass>,
     /// How many ranks `shard` shares the module among

@@ -116,7 +116,7 @@ fn near_ties_between_experts_neither_fail_nor_widen_the_bound() {
 fn each_pass_can_be_switched_off_and_any_limits_work() {
     let sandbox = Sandbox::with("tiny-qwen3");
     let usual = sandbox.run("explain model").stdout;
-    for pass in ["canonicalise", "merge", "rewrite", "fuse", "memory"] {
+    for pass in ["canonicalise", "merge", "rewrite", "prune", "fuse", "memory"] {
         sandbox.run(&format!("verify model --without {pass}")).prints(AGREES);
         assert_ne!(sandbox.run(&format!("explain model --without {pass}")).stdout, usual, "{pass}");
     }

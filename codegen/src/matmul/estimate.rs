@@ -43,21 +43,43 @@ const PERSISTENT_NS: f64 = 1350.0;
 /// A thread's time for one element of an epilogue. Rotation nearly doubles it, and a product in f32 triples it.
 const ELEMENT_NS: f64 = 31.0;
 
-/// Tiles are slower than their parts add up to if they are narrow, or not a power of two wide.
+/// Tiles are slower than their parts add up to if they are narrow, or not a power of two wide. Past this width,
+/// a single wave gains as much from its shorter epilogue.
 const NARROWNESS_NS: f64 = 40_000.0;
 const ODD_WIDTH_COST: f64 = 1.04;
+const WIDEST_ODD_TILE: usize = 192;
 
 /// Limits overlap, but never perfectly.
 fn overlapped(limits: &[f64]) -> f64 {
     limits.iter().map(|ns| ns.powi(4)).sum::<f64>().powf(0.25)
 }
 
+/// A block with no rows still has to start and end.
+const EMPTY_BLOCK_NS: f64 = 600.0;
+/// How many mixed steps with only a few outputs to expect for each that is full of them.
+const SPARSE_STEPS: f64 = 4.0;
+
 impl Matmul<'_> {
+    /// What tilings are ranked by.
+    pub(super) fn price(&self, tiling: &Tiling, target: &Target) -> f64 {
+        let full_ns = self.estimate_ns(tiling, target);
+        if !self.is_sparse() || self.experts.is_some() {
+            return full_ns;
+        }
+        let few = Self { rows: self.rows.min(tiling.rows), ..self.clone() };
+        let empty = if tiling.is_persistent() { 0 } else { self.blocks(tiling) - few.blocks(tiling) };
+        let empty_ns = (empty / (target.cores * tiling.resident_blocks)) as f64 * EMPTY_BLOCK_NS;
+        full_ns + SPARSE_STEPS * (few.estimate_ns(tiling, target) + empty_ns)
+    }
+
     pub fn estimate_ns(&self, tiling: &Tiling, target: &Target) -> f64 {
         match tiling.engine {
             Engine::Queue { warps } => self.queue_ns(tiling, warps, target),
             _ => {
-                let oddness = if tiling.cols.is_power_of_two() { 1.0 } else { ODD_WIDTH_COST };
+                let fills_one_wave = !tiling.is_persistent() && self.blocks(tiling) <= target.cores;
+                let is_quick =
+                    tiling.cols.is_power_of_two() || (fills_one_wave && tiling.cols > WIDEST_ODD_TILE);
+                let oddness = if is_quick { 1.0 } else { ODD_WIDTH_COST };
                 self.tiled_ns(tiling, target) * oddness + NARROWNESS_NS / tiling.cols as f64
             }
         }

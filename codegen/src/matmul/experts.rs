@@ -103,7 +103,7 @@ impl Experts {
     /// The kernel that lists each expert's slots, if that is needed and has not been done.
     pub fn listing(&self, kernel: &Function) -> Option<Source> {
         (self.tokens > 1 && !self.lists.are_made).then(|| {
-            let mut program = Program::new(kernel);
+            let mut program = Program::over_rows(kernel);
             self.declare(&mut program);
             let threads = self.slots().next_multiple_of(*LISTING_THREADS.start()).min(*LISTING_THREADS.end());
             program.finish(MainLoop {
@@ -111,7 +111,7 @@ impl Experts {
                 call: format!("list_slots<{threads}>"),
                 declarations: String::new(),
                 resident_blocks: 1,
-                launch: Launch { grid: [self.routing.experts, 1], threads, cluster: 1, ..Launch::default() },
+                launch: Launch { grid: [self.routing.experts, 1], threads, ..Launch::default() },
             })
         })
     }

@@ -9,7 +9,7 @@ mod weight;
 
 use anyhow::{Result, ensure};
 use ingot_ir::fused::{Footprint, Section, Storage};
-use ingot_ir::{Bucket, DType, Function, Numerics, Op, Target, Value, e4m3};
+use ingot_ir::{Bucket, DType, Function, Numerics, Op, Rows, Target, Value, e4m3};
 use itertools::Itertools;
 use num_integer::gcd;
 
@@ -92,6 +92,11 @@ impl<'a> Matmul<'a> {
 
     fn has_prologue(&self) -> bool {
         self.kernel[self.input].op != Op::Param
+    }
+
+    /// Whether its rows are a mixed step's outputs, of which there are seldom more than a few.
+    fn is_sparse(&self) -> bool {
+        self.kernel.extent() == Rows::Outputs
     }
 
     /// Whether every tiling must give the same bits.

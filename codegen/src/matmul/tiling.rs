@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
 use ingot_ir::fused::MAX_PROLOGUE_ROWS;
-use ingot_ir::{DType, Rows, Target};
+use ingot_ir::{DType, Target};
 use itertools::{Itertools, iproduct};
 
 use super::Matmul;
@@ -107,9 +107,8 @@ impl Matmul<'_> {
         tilings.retain(|tiling| self.fits(tiling, target));
         // A queue has the shortest path from its inputs to its results, which counts until experts are many.
         let is_short = self.experts.is_none_or(|experts| experts.are_few() || target.sm != Some(90));
-        tilings.sort_by_cached_key(|tiling| {
-            (tiling.is_narrow() != is_short, self.estimate_ns(tiling, target) as u64)
-        });
+        tilings
+            .sort_by_cached_key(|tiling| (tiling.is_narrow() != is_short, self.price(tiling, target) as u64));
         if self.promotes()
             && let Some(first) = self.fewest_waves(&tilings, target)
         {
@@ -240,9 +239,8 @@ impl Matmul<'_> {
     }
 
     fn wgmma_tilings(&self, target: &Target) -> Vec<Tiling> {
-        // A mixed step seldom has more than a few outputs, which tall or shared tiles would pad.
-        let is_sparse = self.kernel.extent() == Rows::Outputs;
-        let tallest = if is_sparse || self.promotes() { 128 } else { 256 };
+        // Tall or shared tiles would pad a few rows.
+        let tallest = if self.is_sparse() || self.promotes() { 128 } else { 256 };
         let whole = self.rows.next_multiple_of(if self.rows < 64 { 8 } else { 64 });
         let heights =
             [whole, 64, 128, 192, 256].into_iter().filter(|&rows| rows <= whole.min(tallest)).unique();
@@ -284,7 +282,7 @@ impl Matmul<'_> {
                 )
             });
         let shared = |tiling: Tiling| {
-            let can_share = !is_sparse
+            let can_share = !self.is_sparse()
                 && !self.widens()
                 && self.experts.is_none()
                 && tiling.split() == 1

@@ -86,7 +86,8 @@ impl Costs<'_> {
     /// The weights of the experts that no token chooses.
     fn unread_bytes(&self, matmul: Value) -> f64 {
         let Some(routing) = self.function.routing(matmul) else { return 0.0 };
-        self.bytes(self.function[matmul].operands[1]) * (1.0 - routing.share_reached(self.bucket.tokens))
+        let tokens = self.bucket.rows(self.function[matmul].ty.rows);
+        self.bytes(self.function[matmul].operands[1]) * (1.0 - routing.share_reached(tokens))
     }
 
     fn attention_ns(&self, attention: Value, bytes: f64) -> f64 {

@@ -24,7 +24,7 @@ pub fn shard(module: &Module, ranks: usize) -> Result<Module> {
         (1..=MAX_RANKS).contains(&ranks),
         "--tensor-parallel-size is {ranks}, but must be from 1 to {MAX_RANKS}"
     );
-    let (flat, calls) = module.inlined_with_calls();
+    let (flat, calls) = module.inlined_where(|_| true);
     let is_done = |op: &Op| matches!(op, Op::Concat | Op::Collective { .. } | Op::Weight(_, Some(_)));
     ensure!(!flat.nodes().any(|(_, node)| is_done(&node.op)), "a module is sharded once, and before `merge`");
 

@@ -52,8 +52,10 @@ impl Chain {
         let links = ROTATED_BYTES.div_ceil(bytes).clamp(*LINKS.start(), *LINKS.end());
         // Reading the first value twice gives it a kernel, which then makes every link's other inputs too.
         let first = random_rows(&model, "first", width);
-        let last = (0..links).fold(first, |x, index| link(&model, index, x)) + first;
-        let module = model.finish(last.output_rows().logits(model.weight("head", VOCABULARY, width)))?;
+        let last = (0..links).fold(first, |x, index| link(&model, index, x));
+        let module = model.finish(
+            (last.output_rows() + first.output_rows()).logits(model.weight("head", VOCABULARY, width)),
+        )?;
         let plan = passes::compile(&module, &Options::new(gpu.target()?, vec![bucket]))?;
         Ok(Self { plan, sequences })
     }

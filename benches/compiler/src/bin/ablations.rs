@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use ingot_codegen::{BEST, Builder, Nvrtc, generate};
 use ingot_ir::{Bucket, DType, Phase, Target};
 use ingot_models::{Config, Weights};
-use ingot_passes::Options;
+use ingot_passes::{Options, Pass};
 use ingot_runtime::bench;
 use ingot_runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
 use ingot_runtime::step::{Executor, PoolOptions};
@@ -26,20 +26,27 @@ fn main() -> Result<()> {
     let mut builder = Builder::new(&nvrtc, own.sm.unwrap_or_default());
 
     let all = LaunchOptions::default();
+    let older = |Target { sm, shared_bytes, .. }| Target { sm, shared_bytes, ..own };
     let variants = [
-        ("nothing", own, true, all),
-        ("graphs", own, true, LaunchOptions { graphs: false, ..all }),
-        ("dependent launch", own, true, LaunchOptions { overlap: false, ..all }),
-        ("rewriting", own, false, all),
+        ("nothing", own, None, all),
+        ("graphs", own, None, LaunchOptions { graphs: false, ..all }),
+        ("dependent launch", own, None, LaunchOptions { overlap: false, ..all }),
+        ("rewriting", own, Some(Pass::Rewrite), all),
+        ("pruning", own, Some(Pass::Prune), all),
         // The kernels of any later card: mma.sync, with dependent launch.
-        ("wgmma", Target { sm: Some(100), ..own }, true, all),
+        ("wgmma", Target { sm: Some(100), ..own }, None, all),
+        ("all that sm_89 lacks", older("sm_89".parse()?), None, all),
+        ("all that sm_80 lacks", older("sm_80".parse()?), None, all),
     ];
     println!("without,{}", buckets.join(","));
     let buckets: Vec<Bucket> = buckets.iter().map(|bucket| bucket.parse()).try_collect()?;
-    for (name, target, rewrite, launch) in variants {
-        let off = if rewrite { &[][..] } else { &[ingot_passes::Pass::Rewrite] };
-        let plan =
-            ingot_passes::compile_without(&module, &Options::new(target, buckets.clone()), off, &|_, _| {})?;
+    for (name, target, off, launch) in variants {
+        let plan = ingot_passes::compile_without(
+            &module,
+            &Options::new(target, buckets.clone()),
+            off.as_slice(),
+            &|_, _| {},
+        )?;
         let code = builder.build(vec![generate(&plan, &target, BEST)?])?.remove(0);
         let pool = PoolOptions { context: PROMPT, bytes: None, gpu_memory_utilization: 0.9, poison: false };
         let mut executor = CudaExecutor::new(gpu.clone(), &plan, &code, &Weights::dummy(), pool, launch)?;
