@@ -98,6 +98,9 @@ template <class Program, int KEYS, bool FOR_FP8 = false> struct RunningSoftmax {
   // What the output so far must be multiplied by before the latest tile is added to it.
   float kept[2];
 
+  // Where a lane has score `i` of its upper or lower row.
+  static constexpr int at(int lower, int i) { return i / 2 * 4 + 2 * lower + i % 2; }
+
   // Hides the keys after each row's own token, and before its window. `first_row` is the warp's.
   static INLINE void mask(float (&scores)[KEYS / 2], const PrefillItem& item, u32 first_row, int first_key) {
     if (first_key + KEYS <= item.position + 1 &&
@@ -109,27 +112,34 @@ template <class Program, int KEYS, bool FOR_FP8 = false> struct RunningSoftmax {
       unrolled_for (int i = 0; i < KEYS / 4; ++i) {
         const int key = i / 2 * 8 + i % 2;
         if (key > last_seen || (Program::WINDOW > 0 && last_seen - key >= Program::WINDOW))
-          scores[i / 2 * 4 + 2 * lower + i % 2] = -INFINITE;
+          scores[at(lower, i)] = -INFINITE;
       }
     }
   }
 
-  // Turns scores into unnormalised probabilities.
-  INLINE void update(float (&scores)[KEYS / 2]) {
-    unrolled_for (int lower = 0; lower < 2; ++lower) {
-      const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
-      float top = -INFINITE, sum = 0.0f;
-      unrolled_for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, at(i));
+  // The peaks that a tile's scores call for.
+  INLINE Vec<2> next_peaks(const float (&scores)[KEYS / 2]) {
+    return tabulate<2>([&](int lower) {
+      float top = -INFINITE;
+      unrolled_for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, scores[at(lower, i)]);
       top = across_lanes<op::peak, 4>(top) * scale[lower];
       highest[lower] = fmaxf(highest[lower], top);
       // A tile that a row cannot see must not round its sums again, or they would depend on its neighbours.
-      if (FOR_FP8 ? top == -INFINITE : top <= peak[lower] + HEADROOM)
-        top = peak[lower];
-      else if (FOR_FP8)
-        top = fmaxf(top, highest[lower] - DEEPEST_FALL) - HEADROOM;
-      kept[lower] = fast_exp2(peak[lower] - top);
-      peak[lower] = top;
-      unrolled_for (int i = 0; i < KEYS / 4; ++i) sum += at(i) = fast_exp2(fmaf(at(i), scale[lower], -top));
+      if (FOR_FP8 ? top == -INFINITE : top <= peak[lower] + HEADROOM) return peak[lower];
+      return FOR_FP8 ? fmaxf(top, highest[lower] - DEEPEST_FALL) - HEADROOM : top;
+    });
+  }
+
+  // Turns scores into unnormalised probabilities.
+  INLINE void update(float (&scores)[KEYS / 2], Vec<2> peaks) {
+    unrolled_for (int lower = 0; lower < 2; ++lower) {
+      kept[lower] = fast_exp2(peak[lower] - peaks[lower]);
+      peak[lower] = peaks[lower];
+      float sum = 0.0f;
+      unrolled_for (int i = 0; i < KEYS / 4; ++i) {
+        float& score = scores[at(lower, i)];
+        sum += score = fast_exp2(fmaf(score, scale[lower], -peak[lower]));
+      }
       mass[lower] = mass[lower] * kept[lower] + sum;
     }
   }
@@ -143,8 +153,8 @@ template <class Program, int KEYS, bool FOR_FP8 = false> struct RunningSoftmax {
   static INLINE uint4 operand(const float (&p)[KEYS / 2], int k) {
     const auto word = [&](int i) {
       if constexpr (FOR_FP8) {
-        const int at = 16 * k + i / 2 * 8 + i % 2 * 2;
-        return narrow<e4m3, 4>(Vec<4>{p[at], p[at + 1], p[at + 4], p[at + 5]}).words[0];
+        const float* first = p + 16 * k + i / 2 * 8 + i % 2 * 2;
+        return narrow<e4m3, 4>(Vec<4>{first[0], first[1], first[4], first[5]}).words[0];
       } else {
         return pack<typename Program::Element>(p[8 * k + 2 * i], p[8 * k + 2 * i + 1]);
       }

@@ -77,7 +77,7 @@ INLINE void attend_rows(const Step& step, const Program& program, const PrefillR
       }
     }
     Softmax::mask(scores, rows.item, first_row, tile * KEYS);
-    softmax.update(scores);
+    softmax.update(scores, softmax.next_peaks(scores));
     softmax.rescale(weighted);
     unrolled_for (int k = 0; k < KEYS / 16; ++k) {
       const uint4 probabilities = Softmax::operand(scores, k);

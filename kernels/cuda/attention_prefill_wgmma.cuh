@@ -26,8 +26,6 @@ INLINE void attend_units(const Step& step, const Program& program, Supply& suppl
   Attender::begin(group);
   for (u32 index = 0, first = 0;; ++index) {
     const PrefillRows<Program>& rows = supply.units.await(index);
-    // A shuffle tells the compiler that all lanes agree.
-    const auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
     if (uniform(rows.count()) == 0) break;
     const u32 origin = first - uniform(rows.template first_tile<KEYS>()),
               last = origin + uniform(rows.length() - 1) / KEYS;
@@ -63,7 +61,7 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
   }
   __syncthreads();
 
-  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int group = uniform(threadIdx.x / 128);
   if (group == Supply::GROUPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     supply.run(step, key_map, value_map);

@@ -87,7 +87,7 @@ template <class Program_, int GROUPS_, int KEYS_, int STAGES> struct AttentionSu
   INLINE void run(const Step& step, const TensorMap& key_map, const TensorMap& value_map) {
     const int warp = warp_id() % 4;
     if (warp == 0 && lane_id() == 0) claim(step);
-    if (warp == 1 && lane_id() == 0) fetch(step, key_map, value_map);
+    if (warp == 1 && is_elected()) fetch(step, key_map, value_map);
     if constexpr (TURNS)
       if (warp >= 2) turn(warp - 2);
   }

@@ -56,7 +56,7 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
 
   // Replaces this warp's queries with their codes. Four lanes take each row, and sixteen columns at a time.
   INLINE void quantise(QueryBuffer<Program> buffer) {
-    constexpr float LARGEST = 448.0f, LEAST_PEAK = 1e-12f;
+    constexpr float LEAST_PEAK = 1e-12f;
     constexpr int RUNS = ceil_div(HEAD, 64);
     __syncwarp();
     unrolled_for (int lower = 0; lower < 2; ++lower) {
@@ -68,7 +68,7 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
         values[i] = HEAD % 64 == 0 || 8 * chunk(i) < HEAD ? widen(fetch<8>(buffer(row, chunk(i)))) : Vec<8>{};
         peak = across_vector<op::peak>(peak, op::abs(values[i]));
       }
-      const float scale = across_lanes<op::peak, 4>(peak) * (1.0f / LARGEST);
+      const float scale = across_lanes<op::peak, 4>(peak) * (1.0f / LARGEST_FP8);
       softmax.scale[lower] *= scale;
       __syncwarp();
       unrolled_for (int i = 0; i < 2 * RUNS; ++i)
@@ -111,7 +111,7 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
       pin(scores);
       keys.release(tile);
       Softmax::mask(scores, item, 16 * warp_id(), (tile - tiles.origin) * KEYS);
-      softmax.update(scores);
+      return softmax.next_peaks(scores);
     };
     const auto finish_weighing = [&](u32 tile) {
       pin(sums);
@@ -128,20 +128,25 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
     keys.await(tiles.first);
     start_scores(tiles.first);
     wgmma_await<0>();
-    finish_scores(tiles.first);
+    softmax.update(scores, finish_scores(tiles.first));
     keep_probabilities();
+    values().await(tiles.first);
     for (u32 tile = tiles.first + 1; tile <= tiles.last; ++tile) {
       keys.await(tile);
-      values().await(tile - 1);
       await_barrier(TURN_BARRIERS + group, 256);
-      // A tile's own sums leave no registers for the softmax, so they go first.
-      IS_FP8 ? start_weighing(tile - 1) : start_scores(tile);
-      IS_FP8 ? start_scores(tile) : start_weighing(tile - 1);
+      start_scores(tile);
+      start_weighing(tile - 1);
       pass_barrier(TURN_BARRIERS + (group + 1) % GROUPS, 256);
       wgmma_await<1>();
-      IS_FP8 ? finish_weighing(tile - 1) : finish_scores(tile);
+      Vec<2> peaks = finish_scores(tile);
+      pin(peaks.at);
+      // In FP8, a tile's own sums leave no registers for this until they have been added.
+      if constexpr (!IS_FP8) softmax.update(scores, peaks), pin(scores);
+      // ptxas would lift the wait for the products above the softmax, but cannot lift it past this loop.
+      values().await(tile);
       wgmma_await<0>();
-      IS_FP8 ? finish_scores(tile) : finish_weighing(tile - 1);
+      finish_weighing(tile - 1);
+      if constexpr (IS_FP8) softmax.update(scores, peaks);
       if constexpr (!IS_FP8) softmax.rescale(weighted);
       keep_probabilities();
     }

@@ -52,6 +52,18 @@ struct Barrier {
   }
 };
 
+// Picks one lane of a whole warp. Under any other condition, ptxas wraps each use of the copy engine in a
+// loop.
+INLINE bool is_elected() {
+  u32 is_chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_chosen));
+  return is_chosen;
+}
+
+// Tells the compiler that all of a warp's lanes agree, so that wgmma's operands can stay in uniform
+// registers.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
 // Orders this thread's ordinary shared-memory accesses before later ones by the copy engine or by wgmma.
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -62,10 +62,9 @@ struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
   float input_scales[2], weight_scales[COLS / RUN];
   float totals[COLS / 2] = {};
 
-  // The shuffle tells ptxas that a warp has one group, and so one descriptor.
   template <class R, class Row>
   INLINE PromotingProduct(const Program& program, int group, R rows, Row weight_row, int first_step)
-      : Direct(program, __shfl_sync(~0u, group, 0), rows, weight_row, first_step),
+      : Direct(program, group, rows, weight_row, first_step),
         program(program),
         group(group),
         own_step(first_step + lane_id() % 4),

@@ -58,6 +58,8 @@ template <class T> INLINE float unpack(u32 pair, int half) {
   return value;
 }
 
+constexpr float LARGEST_FP8 = 448.0f;
+
 // Rounds two values to FP8, the first in the low byte. Large ones saturate.
 INLINE u32 pack_fp8(float low, float high) {
 #if __CUDA_ARCH__ >= 890
@@ -67,7 +69,7 @@ INLINE u32 pack_fp8(float low, float high) {
 #else
   // As ir/src/e4m3.rs does it.
   const auto encode = [](float value) {
-    const float size = fminf(fabsf(value), 448.0f);
+    const float size = fminf(fabsf(value), LARGEST_FP8);
     const u32 bits = __float_as_uint(size), normal = (bits + 0x7ffff + (bits >> 20 & 1) - (120 << 23)) >> 20;
     return (size < 0x1p-6f ? __float_as_uint(size + 0x1p14f) & 0xf : normal) |
            (__float_as_uint(value) >> 24 & 0x80);
@@ -269,7 +271,7 @@ BINARY(add, a + b)
 BINARY(sub, a - b)
 BINARY(mul, a* b)
 BINARY(div, __fdividef(a, b))
-BINARY(quantise, __fdividef(a, b))
+BINARY(quantise, fast_reciprocal(b) * a)
 BINARY(max, fmaxf(a, b))
 
 struct mean {
