@@ -24,7 +24,11 @@ pub struct Opened {
 impl Opened {
     /// The device that the options ask for, and that suits the artifact if there is one.
     pub fn new(options: &ModelOptions, artifact: Option<&Header>) -> Result<Self> {
-        let launch = LaunchOptions { graphs: !options.enforce_eager, overlap: !options.no_dependent_launch };
+        let launch = LaunchOptions {
+            graphs: !options.enforce_eager,
+            overlap: !options.no_dependent_launch,
+            settles: false,
+        };
         Ok(Self { gpu: open_gpu(options.device, artifact)?, launch })
     }
 

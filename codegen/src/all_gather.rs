@@ -19,7 +19,6 @@ pub fn source(kernel: &Function, Exchange { ranks, operand, .. }: Exchange, buck
         launch: Launch {
             grid: [bucket.rows(operand.rows), ranks],
             threads: words.next_power_of_two().clamp(32, 1024),
-            cluster: 1,
             ..Launch::default()
         },
     })

@@ -132,7 +132,7 @@ impl<'a> Attention<'a> {
                 UNSPLIT_TOKENS
             },
             decode_granule: SLAB_TOKENS * self.decode_warps(),
-            prefill_items: self.target.cores.div_ceil(self.kv_heads),
+            prefill_items: (self.target.cores / self.kv_heads).max(1),
             prefill_tokens: PREFILL_ROWS / (self.query_heads / self.kv_heads),
             least_shared_tokens: (self.bucket.phase == Phase::Mixed
                 && self.window == 0
@@ -208,27 +208,20 @@ impl<'a> Attention<'a> {
         for (name, &operand) in ["query", "key", "value"].iter().zip(&self.kernel[self.anchor].operands) {
             program.row_function(name, Purpose::Return(operand), self.head, lanes);
         }
-        // Only a few blocks' worth of contexts can wait in L2 without crowding out the previous kernel.
-        let is_sparse = self.bucket.phase == Phase::Decode && warps == 8;
-        // In FP8, a warp's registers hold too few bytes to cover main memory's delay.
-        let stays_ahead = self.cached == DType::E4M3;
-        let ahead =
-            if is_sparse { UNSPLIT_TOKENS / (warps * SLAB_TOKENS) - 1 } else { usize::from(stays_ahead) };
+        // Few blocks' registers hold too few bytes to cover main memory's delay, and so do any in FP8.
+        let stays_ahead = warps == 8 || self.cached == DType::E4M3;
         // A mixed step may have few decodes or none, so it has few blocks, which claim items.
         let claims = self.bucket.phase == Phase::Mixed;
-        let items = self.work().most_decode_items(if claims { 0 } else { self.bucket.outputs });
+        let work = self.work();
+        let items = if claims { work.decode_items } else { work.most_decode_items(self.bucket.outputs) };
         program.finish(MainLoop {
             header: "attention_decode.cuh",
-            call: format!(
-                "decode_attention<{warps}, {}, {ahead}, {stays_ahead}, {claims}>",
-                self.decode_heads()
-            ),
+            call: format!("decode_attention<{warps}, {}, {stays_ahead}, {claims}>", self.decode_heads()),
             declarations: String::new(),
             resident_blocks: self.resident_warps() / warps,
             launch: Launch {
                 grid: [self.blocks_per_item(), items],
                 threads: 32 * warps,
-                cluster: 1,
                 ..Launch::default()
             },
         })
@@ -263,7 +256,6 @@ impl<'a> Attention<'a> {
                 grid: [units.max(self.target.cores), 1],
                 threads: 32 * warps,
                 shared_bytes: shared_bytes(keys),
-                cluster: 1,
                 ..Launch::default()
             },
         }
@@ -299,7 +291,6 @@ impl<'a> Attention<'a> {
                 grid: [self.target.cores, 1],
                 threads: 128 * (groups + 1),
                 shared_bytes: shared_bytes(depths),
-                cluster: 1,
                 maps: self.kernel[self.anchor].operands[1..].iter().map(map).collect(),
                 ..Launch::default()
             },

@@ -51,6 +51,6 @@ pub fn source(kernel: &Function, bucket: Bucket, numerics: Numerics, target: &Ta
         call: format!("loop_kernel<{threads}>"),
         declarations: String::new(),
         resident_blocks: 1,
-        launch: Launch { grid: [rows, 1], threads, cluster: 1, ..Launch::default() },
+        launch: Launch { grid: [rows, 1], threads, ..Launch::default() },
     })
 }

@@ -51,7 +51,7 @@ impl Sampling {
     /// A source of its own, which is the same for every model.
     pub fn settle() -> Source {
         let text = "#include \"speculation.cuh\"\n\nextern \"C\" __global__ __launch_bounds__(32)\n\
-                    void settle(const __grid_constant__ Settling step) { settle_lanes(step); }\n";
+                    void settle(const Settling* step) { settle_lanes(*step); }\n";
         Source { text: text.into(), launch: launch("settle", 1, 32) }
     }
 
@@ -81,5 +81,5 @@ impl Sampling {
 }
 
 fn launch(entry: &str, blocks: usize, threads: usize) -> Launch {
-    Launch { entry: entry.into(), grid: [blocks, 1], threads, cluster: 1, ..Launch::default() }
+    Launch { entry: entry.into(), grid: [blocks, 1], threads, ..Launch::default() }
 }

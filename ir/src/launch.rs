@@ -11,7 +11,7 @@ pub struct DeviceCode {
     pub cubins: Vec<Vec<u8>>,
     /// One for each of the plan's schedules.
     pub schedules: Vec<ScheduleCode>,
-    /// Settles a speculative step's lanes before it runs, with a block for each.
+    /// Settles a speculative step's lanes before it runs. It needs a block for each sequence.
     pub settle: Launch,
     /// Whether the kernels are tuned to start before their predecessors end.
     pub overlaps: bool,
@@ -48,7 +48,7 @@ impl ScheduleCode {
 
 /// A kernel's parameters are the step's addresses, then one struct of its operands' addresses (the call's
 /// arguments and then its results), then its tensor maps.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub cubin: usize,
     pub entry: String,
@@ -61,6 +61,24 @@ pub struct Launch {
     /// Blocks in a cluster. One means no clusters.
     pub cluster: usize,
     pub maps: Vec<TensorMap>,
+    /// Whether it can ask L2 for some of the next attention's caches as it ends.
+    pub prefetches: bool,
+}
+
+impl Default for Launch {
+    fn default() -> Self {
+        Self {
+            cubin: 0,
+            entry: String::new(),
+            grid: [1, 1],
+            threads: 0,
+            registers: None,
+            shared_bytes: 0,
+            cluster: 1,
+            maps: Vec::new(),
+            prefetches: false,
+        }
+    }
 }
 
 /// Describes an operand to Hopper's copy engine, in swizzled boxes. A column is always two bytes.
@@ -96,8 +114,19 @@ pub struct AttentionWork {
 }
 
 impl AttentionWork {
+    /// How many tokens of a step's longer chunks may treat their past as a shared prefix. More would fill over half
+    /// the card as they are.
+    pub fn most_split_tokens(&self) -> usize {
+        self.least_shared_tokens.map_or(0, |_| self.prefill_items / 2 * self.prefill_tokens)
+    }
+
+    /// The tokens that have decode items.
+    pub fn most_decodes(&self, sequences: usize) -> usize {
+        sequences + self.most_split_tokens()
+    }
+
     pub fn most_decode_items(&self, sequences: usize) -> usize {
-        sequences + self.decode_items
+        self.most_decodes(sequences) + self.decode_items
     }
 
     pub fn most_prefill_items(&self, tokens: usize, sequences: usize) -> usize {
@@ -106,8 +135,9 @@ impl AttentionWork {
 
     /// How many partial results can wait in the mailbox at once.
     pub fn most_places(&self, sequences: usize) -> usize {
-        let shared =
-            self.least_shared_tokens.map_or(0, |_| sequences.max(self.prefill_items * self.prefill_tokens));
+        let shared = self
+            .least_shared_tokens
+            .map_or(0, |_| self.most_decodes(sequences).max(self.prefill_items * self.prefill_tokens));
         self.most_decode_items(sequences) + shared
     }
 }

@@ -107,9 +107,8 @@ INLINE void stage_columns(T* to, int width, F function) {
     store<LANES>(to + col, function(col)(NoInputs{}));
 }
 
-// Each warp asks L2 for AHEAD more slabs while it waits, and if it STAYS_AHEAD, for one more with each that
-// it loads.
-template <int WARPS, int HEADS, int AHEAD, bool STAYS_AHEAD, class Program, class Wait>
+// If it STAYS_AHEAD, each warp asks L2 for the slab after each one that it loads.
+template <int WARPS, int HEADS, bool STAYS_AHEAD, class Program, class Wait>
 INLINE void attend_item(const Step& step, const Program& program, int index, Wait wait) {
   using T = typename Program::Element;
   using Cached = typename Program::Cached;
@@ -150,8 +149,7 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
     prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.keys() + u64(row) * HEAD, POLICY);
     prefetch_run<SLAB * HEAD * sizeof(Cached)>(program.values() + u64(row) * HEAD, POLICY);
   };
-  unrolled_for (int ahead = 1; ahead <= AHEAD; ++ahead)
-    prefetch(locate(token + ahead * STRIDE), token + ahead * STRIDE);
+  if constexpr (STAYS_AHEAD) prefetch(next, token + STRIDE);
   program.prefetch();
   wait();
 
@@ -175,7 +173,7 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
   const auto query = [&](int c) { return HEAD <= 128 ? held_queries[c] : staged_query(c); };
 
   for (; token < item.end; token += STRIDE) {
-    const int far_token = token + (AHEAD + 1) * STRIDE;
+    const int far_token = token + 2 * STRIDE;
     const u32 far = STAYS_AHEAD ? locate(far_token) : 0;
     if (token + SLAB > newest) {
       walker.set_keys([&](int i, int col, uint4 held) {
@@ -193,7 +191,7 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
     if (!goes_on) break;
     if constexpr (STAYS_AHEAD) prefetch(far, far_token);
     walker.set_values(stored(program.values(), next, token + STRIDE));
-    next = locate(token + 2 * STRIDE);
+    next = STAYS_AHEAD ? far : locate(far_token);
   }
   walker.finish(results[warp_id()]);
   __syncthreads();
@@ -223,14 +221,14 @@ INLINE void attend_item(const Step& step, const Program& program, int index, Wai
 
 // The grid is cached heads (times their runs of HEADS query heads) by items. If it may have fewer rows than
 // there are items, its blocks CLAIM them instead.
-template <int WARPS, int HEADS, int AHEAD, bool STAYS_AHEAD, bool CLAIM, class Program>
+template <int WARPS, int HEADS, bool STAYS_AHEAD, bool CLAIM, class Program>
 INLINE void decode_attention(const Step& step, const Program& program) {
   const int items = step.header->decode_items;
   if (blockIdx.y >= items) return sit_out(step);
   if constexpr (!CLAIM) {
     // The next kernel's weights must not get ahead of the cache's first pages.
-    attend_item<WARPS, HEADS, AHEAD, STAYS_AHEAD>(step, program, blockIdx.y,
-                                                  [&] { release_successor(), await_predecessor(step); });
+    attend_item<WARPS, HEADS, STAYS_AHEAD>(step, program, blockIdx.y,
+                                           [&] { release_successor(), await_predecessor(step); });
   } else {
     __shared__ int claimed;
     release_successor();
@@ -242,7 +240,7 @@ INLINE void decode_attention(const Step& step, const Program& program) {
       __syncthreads();
       const int index = claimed;
       if (index >= items) return;
-      attend_item<WARPS, HEADS, AHEAD, STAYS_AHEAD>(step, program, index, [] {});
+      attend_item<WARPS, HEADS, STAYS_AHEAD>(step, program, index, [] {});
     }
   }
 }

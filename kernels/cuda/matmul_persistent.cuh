@@ -32,10 +32,11 @@ INLINE void persistent_matmul(const Step& step, const Program& program, const Te
         typename Ring::Job{Ring::position(row_tiles, first_tile + round * stride), round * STEPS, 0, STEPS};
   };
   Result* const staging = reinterpret_cast<Result*>(dynamic_shared + Ring::BYTES);
-  const bool multiplies = __shfl_sync(~0u, threadIdx.x >= FIRST_MULTIPLIER, 0);
+  const int first_thread = uniform(threadIdx.x);
+  const bool multiplies = first_thread >= FIRST_MULTIPLIER;
 
   if (multiplies) {
-    const int group = (threadIdx.x - FIRST_MULTIPLIER) / 128;
+    const int group = (first_thread - FIRST_MULTIPLIER) / 128;
     rolled_for (u32 round = 0; round <= last_round; ++round) {
       Product product = Ring::start(program, row_tiles, job(round), group);
       ring.multiply(product, job(round), (last_round + 1) * STEPS);
@@ -44,10 +45,10 @@ INLINE void persistent_matmul(const Step& step, const Program& program, const Te
       __syncwarp();
       if (lane_id() == 0) written.arrive();
     }
-  } else if (threadIdx.x >= FINISHERS) {
+  } else if (first_thread >= FINISHERS) {
     rolled_for (u32 round = 0; round <= last_round; ++round)
       ring.feed(step, program, input, weight, row_tiles, job(round));
-    return Ring::drain();
+    return ring.drain(step, job(last_round), least(tiles, stride) * SHARERS);
   }
 
   await_predecessor(step);

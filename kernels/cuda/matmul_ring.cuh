@@ -1,5 +1,6 @@
 // The pipeline of Hopper's matmuls: a warp feeds a ring of stages, and warpgroups multiply them.
 #pragma once
+#include "cache_prefetch.cuh"
 #include "matmul_products.cuh"
 #include "row_tiles.cuh"
 
@@ -97,7 +98,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FE
   INLINE void feed(const Step& step, const Program& program, const TensorMap& input, const TensorMap& weight,
                    const RowTiles& tiles, Job job) {
     constexpr int RUNS = COLS / RUN / SHARERS;
-    if (!GATHERS && feeder() > 0) return;
+    if (!GATHERS && !is_elected()) return;
     const int first_slot = blockIdx.x % SHARERS * (COLS / SHARERS);
     int weight_rows[RUNS];
     unrolled_for (int run = 0; run < RUNS; ++run)
@@ -106,7 +107,7 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FE
     const auto copy_weights = [&](int i) {
       const u32 index = job.index + i;
       if (index >= STAGES) empty[index % STAGES].await_phase(index / STAGES - 1);
-      if (feeder() > 0) return;
+      if (GATHERS && (feeder() >= 32 || !is_elected())) return;
       Barrier& landed = full[index % STAGES];
       landed.arrive_expecting(STAGE_BYTES - (GATHERS ? INPUT_BYTES : 0));
       unrolled_for (int run = 0; run < RUNS; ++run) {
@@ -129,9 +130,14 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FE
     if constexpr (GATHERS) commit_copies();
   }
 
-  // The feeding warp must not end before its copies have.
-  static INLINE void drain() {
-    if constexpr (GATHERS) await_copies<0>();
+  // The feeding warps end with this, in each of the `blocks` that have work. They must outlive their copies.
+  INLINE void drain(const Step& step, Job last_job, int blocks) {
+    if constexpr (GATHERS) return await_copies<0>();
+    __syncwarp();
+    const CachePiece piece(step, blockIdx.x, blocks);
+    const u32 last = last_job.index + last_job.steps - 1;
+    if (piece.start) full[last % STAGES].await_phase(last / STAGES);
+    piece.prefetch();
   }
 
   static INLINE Product start(const Program& program, const RowTiles& tiles, Job job, int group) {

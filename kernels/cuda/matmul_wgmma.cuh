@@ -32,9 +32,13 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
   program.prefetch();
   ring.init(input, weight, threadIdx.x == THREADS);
 
-  if (threadIdx.x >= THREADS) return ring.feed(step, program, input, weight, tiles, job), Ring::drain();
+  const int group = uniform(threadIdx.x / 128);
+  if (group >= Product::GROUPS) {
+    ring.feed(step, program, input, weight, tiles, job);
+    return ring.drain(step, job, Ring::count(tiles) * SPLIT * SHARERS);
+  }
   const auto rows = tiles.template rows<THREADS, SHARE>(job.position.row_tile, rank);
-  Product product = Ring::start(program, tiles, job, threadIdx.x / 128);
+  Product product = Ring::start(program, tiles, job, group);
   await_predecessor(step);
   program.statistics(step, rows);
   ring.multiply(product, job, job.steps);

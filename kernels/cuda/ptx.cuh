@@ -30,12 +30,16 @@ template <class T> INLINE uint4 load_eight_streaming(const T* from, bool wanted,
   return data;
 }
 
-// A whole warp asks L2 for these bytes.
+// One thread asks L2 for these bytes, from sm_90 on.
+template <int BYTES> INLINE void prefetch_bulk(const void* from, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "n"(BYTES),
+               "l"(policy));
+}
+
+// A whole warp asks for them, on any card.
 template <int BYTES> INLINE void prefetch_run(const void* from, u64 policy) {
 #if __CUDA_ARCH__ >= 900
-  if (lane_id() == 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "n"(BYTES),
-                 "l"(policy));
+  if (lane_id() == 0) prefetch_bulk<BYTES>(from, policy);
 #else
   for (int at = 64 * lane_id(); at < BYTES; at += 64 * 32)
     prefetch_to_l2(static_cast<const char*>(from) + at);

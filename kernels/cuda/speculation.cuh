@@ -23,6 +23,7 @@ struct Lane {
 };
 
 struct Settling {
+  u64 count;
   // In the step buffer.
   const Lane* lanes;
   const Header* header;
@@ -53,7 +54,8 @@ INLINE int settled_token(const Settling& step, const Lane& lane, int row, int dr
 }
 
 // One warp for each lane.
-INLINE void settle_lanes(const Settling& step) {
+INLINE void settle_lanes(const Settling step) {
+  if (blockIdx.x >= step.count) return;
   const Lane& lane = step.lanes[blockIdx.x];
   const int accepted = accepted_drafts(step, lane), row = lane_id();
   if (row < lane.rows) {

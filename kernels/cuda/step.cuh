@@ -4,8 +4,10 @@
 
 constexpr int PAGE_TOKENS = 64;
 constexpr int MAX_TOP_LOGPROBS = 32;
+// About what main memory delivers in the gap between two kernels.
+constexpr int PREFETCHING_BLOCKS = 128, BLOCK_PIECES = 10, PIECE_BYTES = 4096;
 
-// Part of the context of a sequence that brings one token.
+// Part of one token's context.
 struct alignas(16) DecodeItem {
   int row, pages, length;
   int begin, end;
@@ -16,8 +18,8 @@ struct alignas(16) DecodeItem {
 
 // Consecutive tokens of a sequence that brings several, from `row` and `position` on.
 //
-// Or, if `part` is not negative, that part of a prefix that some decoding sequences share: the keys from
-// `begin` to `position`, for the members from `row` on.
+// Or, if `part` is not negative, that part of a prefix that some tokens share: the keys from `begin` to
+// `position`, for the members from `row` on. Decode items cover the rest of their keys.
 struct alignas(16) PrefillItem {
   int row, pages, begin, position, tokens, part;
 };
@@ -50,11 +52,18 @@ struct Report {
 };
 
 struct Header {
-  int tokens, outputs, decode_items, prefill_items;
+  int tokens, outputs, decode_items, prefill_items, pages;
   Edit* edits;
   const u32* masks;
   // In host memory.
   Report* reports;
+};
+
+// The next attention's caches, how many of their pages to prefetch, and this launch's first piece of those.
+struct Upcoming {
+  const char *keys, *values;
+  u64 page_bytes;
+  u32 pages, first_piece;
 };
 
 // The addresses are fixed for a bucket. All that they hold is uploaded before the step's first kernel, and
@@ -78,6 +87,7 @@ struct Step {
   u32* counters;
   // Where this launch notes the time at which its predecessor had ended.
   u64* began;
+  Upcoming upcoming;
 };
 
 // Where column `col` of a token lies in a cache of [page][head][PAGE_TOKENS][HEAD].

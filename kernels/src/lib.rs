@@ -18,6 +18,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "attention_prefill_wgmma.cuh",
     "attention_supply.cuh",
     "attention_warpgroup.cuh",
+    "cache_prefetch.cuh",
     "codes.cuh",
     "epilogue.cuh",
     "experts.cuh",

@@ -26,6 +26,7 @@ pub struct Lane {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Settling {
+    pub count: u64,
     pub lanes: u64,
     pub header: u64,
     pub pages: u64,

@@ -3,6 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 pub const MAX_TOP_LOGPROBS: usize = 32;
+pub const PREFETCHING_BLOCKS: usize = 128;
+pub const BLOCK_PIECES: usize = 10;
+pub const PIECE_BYTES: usize = 4096;
 
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
@@ -77,9 +80,21 @@ pub struct Header {
     pub outputs: u32,
     pub decode_items: u32,
     pub prefill_items: u32,
+    pub pages: u32,
+    pub padding: u32,
     pub edits: u64,
     pub masks: u64,
     pub reports: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Upcoming {
+    pub keys: u64,
+    pub values: u64,
+    pub page_bytes: u64,
+    pub pages: u32,
+    pub first_piece: u32,
 }
 
 #[repr(C)]
@@ -98,4 +113,5 @@ pub struct Step {
     pub mailbox: u64,
     pub counters: u64,
     pub began: u64,
+    pub upcoming: Upcoming,
 }

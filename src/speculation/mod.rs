@@ -5,7 +5,7 @@ mod vocabulary;
 
 use anyhow::{Context, Result, ensure};
 use ingot_ir::Numerics;
-use ingot_runtime::cuda::{CudaExecutor, CudaSpeculator, Footprint, Role};
+use ingot_runtime::cuda::{CudaExecutor, CudaSpeculator, Footprint, LaunchOptions, Role};
 use ingot_runtime::speculation::{Costs, HostSpeculator, Method, Speculation};
 use ingot_runtime::step::{Executor, PoolOptions};
 
@@ -95,7 +95,7 @@ pub fn start(
         return Ok(Box::new(HostSpeculator::new(target, draft, speculation)));
     };
     let start = |role, model: Prepared| {
-        let (plan, launch) = (&model.artifact.plan, model.device.launch);
+        let (plan, launch) = (&model.artifact.plan, LaunchOptions { settles: true, ..model.device.launch });
         CudaExecutor::in_role(role, gpu.clone(), plan, model.code()?, &model.weights, model.pool, launch)
     };
     let target = start(Role::Target, target)?;

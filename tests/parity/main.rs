@@ -133,6 +133,15 @@ fn check_on_gpu(model: &str, target: &str) {
     half_types(model).for_each(|dtype| Case::new(model, target, dtype).check_on_gpu());
 }
 
+/// Its kernels differ from sm_80's in multiplying FP8, and in having less shared memory.
+#[test]
+#[ignore = "needs a GPU"]
+fn sm_89_kernels() {
+    for model in ["tiny-fp8-static+cache", "tiny-fp8-dynamic"] {
+        check_on_gpu(model, "sm_89");
+    }
+}
+
 macro_rules! parity {
     ($($module:ident $model:literal),*) => {$(
         mod $module {

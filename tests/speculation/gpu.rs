@@ -20,7 +20,8 @@ fn on_gpu(model: &Path, role: Role, shares_prefixes: bool) -> CudaExecutor {
     }
     let pool = PoolOptions { context: 1024, bytes: Some(4 << 20), gpu_memory_utilization: 0.9, poison: true };
     let weights = Weights::open(model).unwrap();
-    CudaExecutor::in_role(role, gpu, &artifact.plan, &code, &weights, pool, LaunchOptions::default()).unwrap()
+    let launch = LaunchOptions { settles: true, ..LaunchOptions::default() };
+    CudaExecutor::in_role(role, gpu, &artifact.plan, &code, &weights, pool, launch).unwrap()
 }
 
 fn speculator(draft: Option<&Path>, shares_prefixes: bool) -> CudaSpeculator {

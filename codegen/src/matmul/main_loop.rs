@@ -36,6 +36,7 @@ impl Matmul<'_> {
                     false => ("DirectProduct", Form::Shared, cols),
                 };
                 declarations = wgmma::declare("Multiply", form, self.dtype, width);
+                launch.prefetches = self.experts.is_none();
                 launch.maps = self.tensor_maps(tiling);
                 let run = self.run(cols, sharers);
                 let ring = format!(

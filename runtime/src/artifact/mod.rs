@@ -21,7 +21,7 @@ pub use cache::{Cache, Entry, Miss, cache_dir};
 pub use header::{Header, Inputs, ModelName, Settings, digest};
 
 /// The layout that this release reads and writes.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 pub const EXTENSION: &str = "ingot";
 

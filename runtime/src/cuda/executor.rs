@@ -187,6 +187,7 @@ impl CudaExecutor {
         if step.lanes.is_empty() {
             return self.launch(step);
         }
+        ensure!(self.graphs.settles(), "the executor was not loaded for speculation");
         let packed = Vec::from_iter(step.lanes.iter().map(|lane| lanes::pack(lane, step)));
         self.enqueue(&lanes::with_lanes_split(step), Some((&packed, sources)))
     }
@@ -199,11 +200,9 @@ impl CudaExecutor {
         let (layout, _) = self.layouts[bucket];
         let description = slot.description.bytes_mut();
         let mut bytes = layout.pack(step, &prefixes, description, buffer.address(), slot.reports.address());
-        let settling = lanes.map(|(lanes, sources)| {
-            let place = staging::append_lanes(lanes, description, bytes);
-            bytes = place.end;
-            (layout.settling(sources, buffer.address(), place.start), lanes.len())
-        });
+        if let Some((lanes, sources)) = lanes {
+            bytes = layout.pack_lanes(lanes, sources, description, buffer.address(), bytes);
+        }
         // A draft model has more unfinished steps than step buffers.
         if let Some(reader) = self.unfinished.iter().rfind(|other| other.buffer == slot.buffer) {
             self.uploads.wait(&reader.done)?;
@@ -211,10 +210,6 @@ impl CudaExecutor {
         buffer.upload(0, &slot.description, bytes, &self.uploads)?;
         slot.uploaded.record(&self.uploads)?;
         self.stream.wait(&slot.uploaded)?;
-        if let Some((settling, lanes)) = settling {
-            // SAFETY: the step buffer is resident, and the caller of `launch_settled` vouches for the rest.
-            unsafe { self.graphs.settle(&settling, lanes, &self.stream)? };
-        }
         self.graphs.run(bucket, slot.buffer, &self.stream)?;
         slot.done.record(&self.stream)?;
 

@@ -7,13 +7,13 @@ use cudarc::driver::CudaStream;
 use ingot_ir::Plan;
 use ingot_ir::launch::{DeviceCode, Launch, ScheduleCode, TensorMap};
 use ingot_ir::plan::{Call, PAGE_TOKENS, Place, Schedule};
-use ingot_kernels::speculation::Settling;
 use ingot_kernels::step as device;
 use itertools::Itertools;
 
 use super::driver::{self, Graph, Module};
 use super::footprint::STEPS_IN_FLIGHT;
 use super::link::{Link, Transfer};
+use super::prefetch;
 use super::residents::Residents;
 use super::staging::Layout;
 
@@ -23,11 +23,13 @@ pub struct LaunchOptions {
     pub graphs: bool,
     /// Let each kernel start before its predecessor ends, where the target can. Results are the same bits.
     pub overlap: bool,
+    /// Begin each step with the kernel that settles its lanes, as speculation needs.
+    pub settles: bool,
 }
 
 impl Default for LaunchOptions {
     fn default() -> Self {
-        Self { graphs: true, overlap: true }
+        Self { graphs: true, overlap: true, settles: false }
     }
 }
 
@@ -36,7 +38,7 @@ pub struct Graphs {
     /// By bucket, and then by step buffer.
     steps: Vec<BoundStep>,
     modules: Vec<Module>,
-    settle: Launch,
+    settle: Option<Launch>,
     overlap: bool,
     /// The kernels point into these.
     residents: Arc<Residents>,
@@ -46,6 +48,7 @@ pub struct Graphs {
 
 struct BoundStep {
     addresses: device::Step,
+    layout: Layout,
     launches: Vec<BoundLaunch>,
     graph: Option<Graph>,
 }
@@ -56,6 +59,7 @@ struct BoundLaunch {
     maps: Vec<[u64; 16]>,
     /// The collectives that run just before it.
     transfers: Vec<Transfer>,
+    upcoming: device::Upcoming,
 }
 
 impl Graphs {
@@ -83,7 +87,8 @@ impl Graphs {
             .cartesian_product(0..STEPS_IN_FLIGHT)
             .map(bind)
             .collect::<Result<_>>()?;
-        let (settle, overlap) = (code.settle.clone(), options.overlap && code.overlaps);
+        let (settle, overlap) =
+            (options.settles.then(|| code.settle.clone()), options.overlap && code.overlaps);
         let captures = options.graphs && link.as_ref().is_none_or(Link::can_be_captured);
         let mut graphs = Self { steps, modules, settle, overlap, residents, link };
         for index in (0..graphs.steps.len()).filter(|_| captures) {
@@ -102,14 +107,8 @@ impl Graphs {
         self.enqueue(&self.steps[bucket * STEPS_IN_FLIGHT + buffer], stream)
     }
 
-    /// Enqueues the kernel that settles this many lanes. It overlaps neither neighbour.
-    ///
-    /// # Safety
-    /// All that `settling` points at must outlive the kernel's run.
-    pub unsafe fn settle(&self, settling: &Settling, lanes: usize, stream: &CudaStream) -> Result<()> {
-        let launch = Launch { grid: [lanes, 1], ..self.settle.clone() };
-        // SAFETY: that struct is the kernel's one parameter, and the caller vouches for its addresses.
-        unsafe { self.modules[launch.cubin].launch(&launch, &[bytemuck::bytes_of(settling)], false, stream) }
+    pub fn settles(&self) -> bool {
+        self.settle.is_some()
     }
 
     fn enqueue(&self, step: &BoundStep, stream: &CudaStream) -> Result<()> {
@@ -117,13 +116,24 @@ impl Graphs {
             // SAFETY: `self` owns the modules and shares the memory that the graph was captured with.
             return unsafe { graph.launch(stream) };
         }
-        for (index, BoundLaunch { launch, operands, maps, transfers }) in step.launches.iter().enumerate() {
+        if let Some(settle) = &self.settle {
+            let launch = Launch { grid: [step.layout.bucket.outputs, 1], ..settle.clone() };
+            let settling = step.addresses.header + step.layout.settling as u64;
+            // SAFETY: that address is the kernel's one parameter, and `CudaExecutor::launch_settled` vouches for
+            // what lies there.
+            unsafe {
+                self.modules[launch.cubin].launch(&launch, &[bytemuck::bytes_of(&settling)], false, stream)?
+            };
+        }
+        for (index, bound) in step.launches.iter().enumerate() {
+            let BoundLaunch { launch, operands, maps, transfers, upcoming } = bound;
             for transfer in transfers {
                 let link = self.link.as_ref().context("a sharded plan needs a link to its other ranks")?;
                 // SAFETY: `self` shares the residents that the plan was bound to.
                 unsafe { link.enqueue(transfer, &self.residents, stream)? };
             }
-            let addresses = device::Step { began: step.addresses.began + 8 * index as u64, ..step.addresses };
+            let began = step.addresses.began + 8 * index as u64;
+            let addresses = device::Step { began, upcoming: *upcoming, ..step.addresses };
             let fixed = [bytemuck::bytes_of(&addresses), bytemuck::cast_slice(operands)];
             let parameters: Vec<&[u8]> =
                 fixed.into_iter().chain(maps.iter().map(bytemuck::bytes_of)).collect();
@@ -149,11 +159,13 @@ struct Binder<'a> {
 
 impl Binder<'_> {
     fn step(&self) -> Result<BoundStep> {
-        let bind = |(launch, call): (&Launch, Option<&Call>)| match call {
-            Some(call) => self.bind(launch, &[&call.arguments[..], &call.results[..]].concat()),
-            None => self.bind(launch, &[Place::Arena(self.schedule.logits)]),
+        let bind = |((launch, call), upcoming): ((&Launch, Option<&Call>), _)| match call {
+            Some(call) => self.bind(launch, &[&call.arguments[..], &call.results[..]].concat(), upcoming),
+            None => self.bind(launch, &[Place::Arena(self.schedule.logits)], upcoming),
         };
-        let mut launches: Vec<_> = self.code.launches(self.schedule).map(bind).collect::<Result<_>>()?;
+        let upcoming = prefetch::upcoming(self.plan, self.schedule, self.code, self.residents);
+        let mut launches: Vec<_> =
+            self.code.launches(self.schedule).zip(upcoming).map(bind).collect::<Result<_>>()?;
         // The preamble comes before every call, and sampling after.
         let mut next = 1;
         for call in &self.schedule.calls {
@@ -164,12 +176,13 @@ impl Binder<'_> {
         }
         Ok(BoundStep {
             addresses: self.layout.addresses(self.residents.common_addresses(self.buffer)),
+            layout: self.layout,
             launches,
             graph: None,
         })
     }
 
-    fn bind(&self, launch: &Launch, places: &[Place]) -> Result<BoundLaunch> {
+    fn bind(&self, launch: &Launch, places: &[Place], upcoming: device::Upcoming) -> Result<BoundLaunch> {
         let encode = |map: &TensorMap| {
             let place = places[map.operand];
             let rows = match (map.rows, place) {
@@ -187,6 +200,7 @@ impl Binder<'_> {
             operands: places.iter().map(|&place| self.address(place)).collect(),
             maps,
             transfers: Vec::new(),
+            upcoming,
         })
     }
 

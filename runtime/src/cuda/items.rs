@@ -24,11 +24,22 @@ pub struct Items {
     pub members: Vec<Member>,
 }
 
+/// A token for the decode kernel, with the keys that no shared prefix covers.
+struct Decode {
+    row: usize,
+    pages: usize,
+    keys: Range<usize>,
+    shared_parts: usize,
+}
+
 impl Items {
     /// [`AttentionWork`] says how many items and places there can be.
     pub fn new(chunks: &[Chunk], prefixes: &[SharedPrefix], work: AttentionWork) -> Self {
+        let rows_of = |prefix: &SharedPrefix| {
+            Vec::from_iter(prefix.members.iter().flat_map(|&member| chunks[member].rows.clone()))
+        };
         let whole_items: usize =
-            prefixes.iter().map(|prefix| prefix.members.len().div_ceil(work.prefill_tokens)).sum();
+            prefixes.iter().map(|prefix| rows_of(prefix).len().div_ceil(work.prefill_tokens)).sum();
         let parts_of = |prefix: &SharedPrefix| {
             let parts = (work.prefill_items / whole_items).min(prefix.tokens / LEAST_SHARED_PART);
             split(0..prefix.tokens, parts, GRANULE)
@@ -42,57 +53,55 @@ impl Items {
                 .for_each(|&member| shared[member] = (prefix.tokens, parts_of(prefix).count()));
         }
 
-        let mut items = Self::default();
-        let first_places =
-            if work.has_decodes { items.add_decodes(chunks, &shared, work) } else { Vec::new() };
-        chunks
-            .iter()
-            .filter(|chunk| chunk.rows.len() > 1 || !work.has_decodes)
-            .for_each(|chunk| items.add_prefill(chunk, work));
+        let (mut items, mut decodes) = (Self::default(), Vec::new());
+        for (chunk, (begin, shared_parts)) in chunks.iter().zip(shared) {
+            if !work.has_decodes || (chunk.rows.len() > 1 && shared_parts == 0) {
+                items.add_prefill(chunk, work);
+                continue;
+            }
+            let decode =
+                |(row, end)| Decode { row, pages: chunk.pages.start, keys: begin..end, shared_parts };
+            decodes.extend(chunk.rows.clone().zip(chunk.position + 1..).map(decode));
+        }
+        let first_places = items.add_decodes(&decodes, work);
         for prefix in prefixes {
-            for members in prefix.members.chunks(work.prefill_tokens) {
+            for rows in rows_of(prefix).chunks(work.prefill_tokens) {
                 items.prefills.extend(parts_of(prefix).enumerate().map(|(part, keys)| PrefillItem {
                     row: items.members.len() as u32,
-                    pages: chunks[members[0]].pages.start as u32,
+                    pages: chunks[prefix.members[0]].pages.start as u32,
                     begin: keys.start as u32,
                     position: keys.end as u32,
-                    tokens: members.len() as u32,
+                    tokens: rows.len() as u32,
                     part: part as i32,
                     padding: [0; 2],
                 }));
-                let member = |&index: &usize| Member {
-                    row: chunks[index].rows.start as u32,
-                    first_place: first_places[index],
-                };
-                items.members.extend(members.iter().map(member));
+                let member = |&row: &usize| Member { row: row as u32, first_place: first_places[row] };
+                items.members.extend(rows.iter().map(member));
             }
         }
         items
     }
 
-    /// Splits long contexts until the items fill the card. Returns each chunk's first place.
-    fn add_decodes(&mut self, chunks: &[Chunk], shared: &[(usize, usize)], work: AttentionWork) -> Vec<u32> {
-        let decodes = || chunks.iter().enumerate().filter(|(_, chunk)| chunk.rows.len() == 1);
-        let own_keys = |index: usize| shared[index].0..chunks[index].position + 1;
-        let total: usize = decodes().map(|(index, _)| own_keys(index).len()).sum();
+    /// Splits long contexts until the items fill the card. Returns each row's first place.
+    fn add_decodes(&mut self, decodes: &[Decode], work: AttentionWork) -> Vec<u32> {
+        let total: usize = decodes.iter().map(|decode| decode.keys.len()).sum();
         let share = total.div_ceil(work.decode_items).max(work.decode_granule);
 
-        let (mut first_places, mut place) = (vec![0; chunks.len()], 0);
-        for (index, chunk) in decodes() {
-            let keys = own_keys(index);
+        let (mut first_places, mut place) = (vec![0; decodes.last().map_or(0, |last| last.row + 1)], 0);
+        for &Decode { row, pages, ref keys, shared_parts } in decodes {
             // Rounding mostly down keeps equal contexts from spilling into a second wave.
             let parts = if keys.len() <= work.unsplit_tokens { 1 } else { (keys.len() + share / 4) / share };
             let parts = parts.min((keys.len() / COLLECTED_TOKENS).isqrt());
-            first_places[index] = place;
-            place += shared[index].1 as u32;
+            first_places[row] = place;
+            place += shared_parts as u32;
             for part in split(keys.clone(), parts, work.decode_granule) {
                 self.decodes.push(DecodeItem {
-                    row: chunk.rows.start as u32,
-                    pages: chunk.pages.start as u32,
+                    row: row as u32,
+                    pages: pages as u32,
                     length: keys.end as u32,
                     begin: part.start as u32,
                     end: part.end as u32,
-                    first_place: first_places[index],
+                    first_place: first_places[row],
                     place,
                     padding: 0,
                 });
@@ -150,7 +159,8 @@ mod tests {
         let mut step = Step::default();
         for _ in 0..SEQUENCES {
             let start = step.chunks.last().map_or(0, |chunk| chunk.rows.end);
-            let rows = start..start + if rng.u8(..4) > 0 { 1 } else { rng.usize(2..300) };
+            let rows =
+                start..start + if rng.u8(..4) > 0 { 1 } else { 1 + (rng.usize(1..300) >> rng.u8(..6)) };
             let scale = 1 << rng.usize(1..15);
             let (position, family, first) = (rng.usize(0..scale), rng.u32(1..3) << 20, step.pages.len());
             let pages = first..first + (position + rows.len()).div_ceil(PAGE_TOKENS);
@@ -167,13 +177,14 @@ mod tests {
 
     #[test]
     fn items_cover_every_key_once_and_stay_within_their_caps() {
-        let (mut rng, mut steps_that_share) = (fastrand::Rng::with_seed(1), 0);
+        let (mut rng, mut steps_that_share, mut steps_that_split) = (fastrand::Rng::with_seed(1), 0, 0);
         for _ in 0..200 {
             let step = random_step(&mut rng);
             let prefixes = shared_prefixes(&step, WORK);
             steps_that_share += usize::from(!prefixes.is_empty());
             let Items { decodes, prefills, members } = Items::new(&step.chunks, &prefixes, WORK);
             assert!(decodes.len() <= WORK.most_decode_items(SEQUENCES));
+            assert!(members.len() <= WORK.most_decodes(SEQUENCES));
             assert!(
                 prefills.len() <= WORK.most_prefill_items(step.chunks[SEQUENCES - 1].rows.end, SEQUENCES)
             );
@@ -197,21 +208,29 @@ mod tests {
                 posted.iter().copied().eq(0..posted.len()) && posted.len() <= WORK.most_places(SEQUENCES)
             );
 
-            for (parts, chunk) in by_row.zip_eq(step.chunks.iter().filter(|chunk| chunk.rows.len() == 1)) {
+            let is_split = |chunk: &Chunk| {
+                prefixes.iter().any(|prefix| step.chunks[prefix.members[0]].rows == chunk.rows)
+            };
+            let (decoded, whole): (Vec<_>, Vec<_>) =
+                step.chunks.iter().partition(|chunk| chunk.rows.len() == 1 || is_split(chunk));
+            steps_that_split += usize::from(decoded.iter().any(|chunk| chunk.rows.len() > 1));
+            let tokens = decoded
+                .iter()
+                .flat_map(|&chunk| (chunk.position..).take(chunk.rows.len()).map(move |at| (chunk, at)));
+            for (parts, (chunk, position)) in by_row.zip_eq(tokens) {
                 let page = |table: usize, key: u32| step.pages[table + key as usize / PAGE_TOKENS];
                 let read = parts
                     .iter()
                     .flat_map(|(.., keys, table)| keys.clone().map(|key| (key, page(*table as usize, key))));
-                assert!(read.eq((0..=chunk.position as u32).map(|key| (key, page(chunk.pages.start, key)))));
+                assert!(read.eq((0..=position as u32).map(|key| (key, page(chunk.pages.start, key)))));
             }
             let prefilled = prefills
                 .iter()
                 .filter(|item| item.part < 0)
                 .flat_map(|item| item.row..item.row + item.tokens);
-            let expected =
-                step.chunks.iter().filter(|chunk| chunk.rows.len() > 1).flat_map(|chunk| chunk.rows.clone());
+            let expected = whole.iter().flat_map(|chunk| chunk.rows.clone());
             assert!(prefilled.map(|row| row as usize).sorted().eq(expected));
         }
-        assert!((1..200).contains(&steps_that_share));
+        assert!((1..200).contains(&steps_that_share) && (1..200).contains(&steps_that_split));
     }
 }

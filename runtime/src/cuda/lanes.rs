@@ -9,7 +9,7 @@ use crate::step::{Chunk, Step, draw_key};
 
 const _: () = assert!(MAX_DRAFTS == device::MAX_DRAFTS);
 
-/// Makes each token of a lane a chunk of its own, since only decode attention splits a long context. All stay at
+/// Makes each token of a lane a chunk of its own, since only decode items can grow. All stay at
 /// the lane's earliest position, so no shared prefix can reach keys that the step has yet to write.
 pub fn with_lanes_split(step: &Step) -> Step {
     let mut lanes = step.lanes.iter().peekable();

@@ -9,6 +9,7 @@ mod items;
 mod lanes;
 mod link;
 mod nccl;
+mod prefetch;
 mod prefixes;
 mod residents;
 mod speculator;

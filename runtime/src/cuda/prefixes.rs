@@ -1,4 +1,4 @@
-//! Finds the decoding sequences that would gain from reading their shared prefix only once.
+//! Finds the tokens that would gain from attending together to a prefix that they share, and then alone to the rest.
 
 use std::cmp::Reverse;
 
@@ -11,6 +11,9 @@ use crate::step::{Chunk, Step};
 /// A prefill block takes as long over a page as this many decode blocks do, less one.
 const FEWEST_MEMBERS: usize = 4;
 
+/// The extra pass takes a prefill block as long as this many keys do.
+const LEAST_SAVED_KEYS: usize = 2048;
+
 /// A prefill kernel's tiles divide this.
 pub const GRANULE: usize = 2 * PAGE_TOKENS;
 
@@ -18,12 +21,34 @@ pub const GRANULE: usize = 2 * PAGE_TOKENS;
 pub struct SharedPrefix {
     /// A multiple of [`GRANULE`], which leaves every member its newest token.
     pub tokens: usize,
-    /// Indices of the step's chunks.
+    /// Indices of the step's chunks, all of whose tokens share it.
     pub members: Vec<usize>,
 }
 
-/// Empty unless the reads that they save, together, pay for the extra pass.
 pub fn shared_prefixes(step: &Step, work: AttentionWork) -> Vec<SharedPrefix> {
+    among_decodes(step, work).into_iter().chain(within_chunks(&step.chunks, work)).collect()
+}
+
+/// A chunk's tokens share its past. That can be cut into parts, which pays if its few blocks would outlast the others.
+fn within_chunks(chunks: &[Chunk], work: AttentionWork) -> Vec<SharedPrefix> {
+    let prefills = chunks.iter().enumerate().filter(|(_, chunk)| chunk.rows.len() > 1);
+    let keys = |chunk: &Chunk| {
+        chunk.rows.len().div_ceil(work.prefill_tokens) * (chunk.position + chunk.rows.len() / 2)
+    };
+    let even_share = prefills.clone().map(|(_, chunk)| keys(chunk)).sum::<usize>() / work.prefill_items;
+    let (mut prefixes, mut room) = (Vec::new(), work.most_split_tokens());
+    for (index, chunk) in prefills.sorted_by_key(|(_, chunk)| Reverse(chunk.position)) {
+        if chunk.position < even_share + LEAST_SAVED_KEYS || chunk.rows.len() > room {
+            break;
+        }
+        room -= chunk.rows.len();
+        prefixes.push(SharedPrefix { tokens: chunk.position / GRANULE * GRANULE, members: vec![index] });
+    }
+    prefixes
+}
+
+/// Empty unless the reads that they save, together, pay for the extra pass.
+fn among_decodes(step: &Step, work: AttentionWork) -> Vec<SharedPrefix> {
     let Some(least_saved) = work.least_shared_tokens else { return Vec::new() };
     let full_pages = |chunk: &Chunk| &step.pages[chunk.pages.start..][..chunk.position / PAGE_TOKENS];
     let decodes = step

@@ -1,5 +1,5 @@
-//! Speculates without waiting: the draft model's steps and the target's go on one stream, and a small kernel
-//! settles each one's lanes from what ran before it.
+//! Speculates without waiting: the draft model's steps and the target's go on one stream, and each one's
+//! graph begins by settling its lanes from what ran before it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -34,7 +34,8 @@ struct Launched {
 }
 
 impl CudaSpeculator {
-    /// `draft` must have been loaded in the role that [`CudaExecutor::draft_role`] of `target` gave.
+    /// Both must have been loaded with [`LaunchOptions::settles`](super::LaunchOptions), and `draft` in
+    /// the role that [`CudaExecutor::draft_role`] of `target` gave.
     pub fn new(target: CudaExecutor, draft: Option<CudaExecutor>, speculation: Speculation) -> Result<Self> {
         let most_outputs = target.capacity().buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
         let checks = || PinnedMemory::new(target.stream().context(), most_outputs * size_of::<u32>());

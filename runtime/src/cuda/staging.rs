@@ -1,7 +1,5 @@
 //! Packs a step into the one buffer that is uploaded before it runs, and unpacks its reports.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 use ingot_ir::launch::AttentionWork;
 use ingot_ir::plan::PAGE_TOKENS;
@@ -23,6 +21,8 @@ const ALIGNMENT: usize = 16;
 pub struct Layout {
     pub bucket: Bucket,
     pub work: AttentionWork,
+    /// Zeros, in a step with no lanes.
+    pub settling: usize,
     token_ids: usize,
     positions: usize,
     slots: usize,
@@ -52,6 +52,7 @@ impl Layout {
         Self {
             bucket,
             work,
+            settling: reserve(size_of::<Settling>()),
             token_ids: reserve(4 * tokens),
             positions: reserve(4 * tokens),
             slots: reserve(4 * tokens),
@@ -60,7 +61,7 @@ impl Layout {
             outputs: reserve(outputs * size_of::<device::Output>()),
             decode_items: reserve(work.most_decode_items(outputs) * size_of::<device::DecodeItem>()),
             prefill_items: reserve(prefill_items * size_of::<device::PrefillItem>()),
-            members: reserve(outputs * size_of::<device::Member>()),
+            members: reserve(work.most_decodes(outputs) * size_of::<device::Member>()),
             pages: reserve(0),
         }
     }
@@ -97,22 +98,6 @@ impl Layout {
             members: at(self.members),
             pages: at(self.pages),
             ..common
-        }
-    }
-
-    /// `sources` with the arrays of a step buffer at `buffer`, whose lanes are at the offset `lanes`.
-    pub fn settling(&self, sources: Settling, buffer: u64, lanes: usize) -> Settling {
-        let at = |offset: usize| buffer + offset as u64;
-        Settling {
-            lanes: at(lanes),
-            header: buffer,
-            pages: at(self.pages),
-            token_ids: at(self.token_ids),
-            positions: at(self.positions),
-            slots: at(self.slots),
-            outputs: at(self.outputs),
-            decode_items: at(self.decode_items),
-            ..sources
         }
     }
 
@@ -166,6 +151,8 @@ impl Layout {
             outputs: step.outputs.len() as u32,
             decode_items: decode_items as u32,
             prefill_items: prefill_items as u32,
+            pages: step.pages.len() as u32,
+            padding: 0,
             edits: buffer + edits as u64,
             masks: buffer + masks as u64,
             reports,
@@ -173,12 +160,32 @@ impl Layout {
         write(into, 0, [header]);
         end
     }
-}
 
-/// Packs lanes after a step of `bytes`, and returns where they lie.
-pub fn append_lanes(lanes: &[Lane], into: &mut [u8], bytes: usize) -> Range<usize> {
-    let start = bytes.next_multiple_of(ALIGNMENT);
-    start..start + size_of::<Lane>() * write(into, start, lanes.iter().copied())
+    /// Adds lanes to a packed step of `bytes`, and returns its new length. `sources` has the arrays that lie elsewhere.
+    pub fn pack_lanes(
+        &self,
+        lanes: &[Lane],
+        sources: Settling,
+        into: &mut [u8],
+        buffer: u64,
+        bytes: usize,
+    ) -> usize {
+        let (start, at) = (bytes.next_multiple_of(ALIGNMENT), |offset: usize| buffer + offset as u64);
+        let settling = Settling {
+            count: lanes.len() as u64,
+            lanes: at(start),
+            header: buffer,
+            pages: at(self.pages),
+            token_ids: at(self.token_ids),
+            positions: at(self.positions),
+            slots: at(self.slots),
+            outputs: at(self.outputs),
+            decode_items: at(self.decode_items),
+            ..sources
+        };
+        write(into, self.settling, [settling]);
+        start + size_of::<Lane>() * write(into, start, lanes.iter().copied())
+    }
 }
 
 /// Returns how many items it wrote.

@@ -90,7 +90,12 @@ fn decoders_are_right_and_give_the_same_bits_however_they_are_launched() {
             let plan = plan(&decoder.trace(DType::BF16), target, buckets.clone().collect());
             let code = device_code(&plan, &target, BEST);
             let run = |graphs, overlap| {
-                script.run(&mut executor(&plan, &code, &weights(), LaunchOptions { graphs, overlap }))
+                script.run(&mut executor(
+                    &plan,
+                    &code,
+                    &weights(),
+                    LaunchOptions { graphs, overlap, settles: false },
+                ))
             };
             let logits = run(true, true);
             reference.check(&logits, &format!("{style:?} on {target}"));

@@ -164,7 +164,7 @@ fn nccl_gives_the_same_bits_inside_graphs_and_outside() {
     assert!(plan.kernels.iter().any(|kernel| kernel.exchange().is_some()));
     let [captured, eager] = [true, false].map(|graphs| {
         let links = Link::over_nccl(Gpu::open_several(ranks).unwrap()).unwrap();
-        on_gpus(links, &plan, &target, LaunchOptions { graphs, overlap: true })
+        on_gpus(links, &plan, &target, LaunchOptions { graphs, ..LaunchOptions::default() })
     });
     reference.check(&captured, &format!("{ranks} ranks"));
     assert!(captured == eager);

@@ -67,6 +67,9 @@ fn attention_finds_dominant_keys_in_the_first_a_middle_and_the_last_page() {
             forks(2),
             [forks(1), vec![(0, 1), (1, 1)]].concat(),
             [forks(1), vec![(0, 1), (1, 30)]].concat(),
+            // Short chunks after long pasts, which are cut into parts.
+            vec![(0, 9)],
+            vec![(11, 70), (1, 1), (0, 2), (2, 5)],
         ],
         forks: (10..110).map(|fork| (fork, if fork % 20 == 0 { 3 } else { 45 + fork % 2 })).collect(),
         token: |sequence, position| {
