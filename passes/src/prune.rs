@@ -33,13 +33,11 @@ fn pick_rows_early(old: &Function, fired: &mut Fired) -> Function {
         }
         let whole = new.keep(node.clone());
         let follows_matmul =
-            node.op.is_matmul() || node.operands.iter().any(|it| twins.computed.contains_key(it));
+            node.op.is_matmul() || node.operands.iter().any(|it| twins.replacing.contains_key(it));
         if follows_matmul && node.ty.rows == Rows::Tokens && !for_all_rows.contains(&value) {
             fired.insert(Rule::PickRowsEarly);
-            let operands = Vec::from_iter(node.operands.iter().map(|&operand| twins.of(new, operand)));
-            twins
-                .computed
-                .insert(whole, new.push(node.op, &operands, Type { rows: Rows::Outputs, ..node.ty }));
+            let twin = twins.recompute(new, whole);
+            twins.replacing.insert(whole, twin);
         }
         whole
     });
@@ -49,33 +47,42 @@ fn pick_rows_early(old: &Function, fired: &mut Fired) -> Function {
 /// For values with a row for each token, those with the outputs' rows.
 #[derive(Default)]
 struct Twins {
-    computed: HashMap<Value, Value>,
-    gathered: HashMap<Value, Value>,
+    /// Of the values that no longer need all their rows.
+    replacing: HashMap<Value, Value>,
+    beside: HashMap<Value, Value>,
     rows: Option<Value>,
 }
 
 impl Twins {
     fn of(&mut self, function: &mut Function, value: Value) -> Value {
-        let ty = function[value].ty;
-        if ty.rows != Rows::Tokens || self.computed.contains_key(&value) {
-            return *self.computed.get(&value).unwrap_or(&value);
+        let Node { op, ty, .. } = function[value].clone();
+        if ty.rows != Rows::Tokens {
+            return value;
         }
-        if function.is_rematerialised(value) {
-            let Node { op, operands, .. } = function[value].clone();
-            let operands = Vec::from_iter(operands.into_iter().map(|operand| self.of(function, operand)));
-            return function.push(op, &operands, Type { rows: Rows::Outputs, ..ty });
+        if let Some(&twin) = self.replacing.get(&value).or(self.beside.get(&value)) {
+            return twin;
         }
-        let input = Input::OutputRows;
-        let rows = *self.rows.get_or_insert_with(|| function.push(Op::Input(input), &[], input.ty()));
-        *self.gathered.entry(value).or_insert_with(|| {
+        let twin = match (op, ty.dtype) {
+            // A matmul must read these directly.
+            (Op::Route { .. } | Op::Dequantise { .. }, _) => self.recompute(function, value),
             // These cannot be gathered, and whatever reads them reads f32 too.
-            let table = match ty.dtype {
-                DType::I32 | DType::E2M1 => {
-                    function.push(Op::Unary(Unary::Cast), &[value], Type { dtype: DType::F32, ..ty })
-                }
-                _ => value,
-            };
-            function.push(Op::Gather, &[table, rows], Type { rows: Rows::Outputs, ..function[table].ty })
-        })
+            (_, DType::I32 | DType::E2M1) => {
+                let wide = function.push(Op::Unary(Unary::Cast), &[value], Type { dtype: DType::F32, ..ty });
+                self.of(function, wide)
+            }
+            _ => {
+                let input = Input::OutputRows;
+                let rows = *self.rows.get_or_insert_with(|| function.push(Op::Input(input), &[], input.ty()));
+                function.push(Op::Gather, &[value, rows], Type { rows: Rows::Outputs, ..ty })
+            }
+        };
+        self.beside.insert(value, twin);
+        twin
+    }
+
+    fn recompute(&mut self, function: &mut Function, value: Value) -> Value {
+        let Node { op, operands, ty } = function[value].clone();
+        let operands = Vec::from_iter(operands.into_iter().map(|operand| self.of(function, operand)));
+        function.push(op, &operands, Type { rows: Rows::Outputs, ..ty })
     }
 }

@@ -39,7 +39,7 @@ fn the_memory_plan_adds_up_and_follows_the_card() {
     };
     let half = parts("--target sm_89 --card-memory 4G --gpu-memory-utilization 0.5");
     assert_eq!(half.iter().sum::<u64>(), 4 << 30);
-    assert_eq!((half[3] + half[5]) >> 20, 2048 + 256, "the other half, and the driver's reserve");
+    assert_eq!((half[3] + half[6]) >> 20, 2048 + 256, "the other half, and the driver's reserve");
     assert_eq!(
         parts("--card l4 --kv-cache-memory-bytes 1G")[..5],
         [half[0], half[1], half[2], half[3], 1 << 30]
@@ -64,8 +64,8 @@ fn the_page_has_graphs_sources_and_registers_and_keeps_names_as_text() {
 
     let text = |index: &Value| data["texts"][index.as_u64().unwrap() as usize].as_str().unwrap();
     let bucket = &data["buckets"][0];
-    assert_eq!(bucket["stages"][5][0], "fuse");
-    assert!(text(&bucket["stages"][5][1]).starts_with("bucket decode tokens=1"));
+    assert_eq!(bucket["stages"][6][0], "fuse");
+    assert!(text(&bucket["stages"][6][1]).starts_with("bucket decode tokens=1"));
     let launch = &bucket["groups"][0]["kernels"][0]["launches"][0];
     assert!(launch[0]["registers"].as_u64().is_some_and(|registers| (8..=255).contains(&registers)));
     assert!(text(&launch[1]).contains(launch[0]["entry"].as_str().unwrap()));

@@ -78,8 +78,9 @@ fn a_bad_weight_is_traced_to_its_layer_and_the_kernel_is_written_out() {
         let start = header["model.layers.1.self_attn.o_proj.weight"]["data_offsets"][0].as_u64().unwrap();
         bytes[8 + length + start as usize..][..2].fill(0xff);
     });
-    sandbox.refuses("verify model", "is given a NaN or an infinity; --every-call");
-    sandbox.refuses("verify model --every-call", "of model.layers.1.self_attn.o_proj");
+    // Unpruned, the last layer has the first one's kernels.
+    sandbox.refuses("verify model --without prune", "is given a NaN or an infinity; --every-call");
+    sandbox.refuses("verify model --without prune --every-call", "of model.layers.1.self_attn.o_proj");
     assert!(fs::metadata(sandbox.path("wrong-kernel.ir")).unwrap().len() < 4096);
     sandbox.run("verify wrong-kernel.ir").prints(AGREES);
 }
