@@ -12,14 +12,16 @@ else
   for tests in "${@:2}"; do INGOT_BINARY=$ingot "$tests" --ignored; done
 fi
 
+# The race check keeps every access until the stream is idle, so it needs short steps, and no graphs.
 sanitise() {
   for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$ingot" generate "tests/fixtures/$1" "${@:2}" \
-      --max-num-batched-tokens 256 --max-num-seqs 2 --kv-cache-memory-bytes 64M --max-tokens 3 --top-p 0.9 \
-      --prompt "$(seq -s ' ' 90)" "one more" "and a third" | grep ^=========
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --force-synchronization-limit 1 \
+      "$ingot" generate "tests/fixtures/$1" "${@:2}" --enforce-eager --max-num-batched-tokens 64 --max-num-seqs 2 \
+      --kv-cache-memory-bytes 8M --max-tokens 3 --top-p 0.9 --prompt "$(seq -s ' ' 40)" "one more" | grep ^=========
   done
 }
 sanitise tiny-qwen3
 sanitise tiny-fp8-static --kv-cache-dtype fp8
+sanitise tiny-fp8-blocks
 sanitise tiny-w4a16
 sanitise tiny-qwen3-moe-fp8
