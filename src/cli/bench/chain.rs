@@ -1,7 +1,7 @@
 //! Times a kernel as a model runs it: compiled by the usual passes, and chained to others like it.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ingot::codegen::{BEST, Builder, Nvrtc, generate};
@@ -19,9 +19,9 @@ const VOCABULARY: usize = 256;
 /// The links of a chain together read more than L2 holds.
 const ROTATED_BYTES: usize = 200_000_000;
 const LINKS: std::ops::RangeInclusive<usize> = 4..=32;
-const REPEATS: usize = 5;
-/// About how long a step may take and still be repeated.
-const SLOW: Duration = Duration::from_millis(20);
+/// A timing is the median of this many, or of as many as start within the budget.
+const REPEATS: usize = 15;
+const BUDGET: Duration = Duration::from_millis(100);
 
 pub struct Chain {
     plan: Plan,
@@ -92,17 +92,16 @@ impl Chain {
         let anchored = |index: &usize| plan.kernels[schedule.calls[*index].kernel].anchor().is_some();
         let anchors: Vec<usize> = (0..schedule.calls.len()).filter(anchored).collect();
         let (middle, links) = (anchors[0] + 1..=anchors[anchors.len() - 3], (anchors.len() - 3) as f64);
-        let mut runs = Vec::new();
-        while runs.len() < REPEATS {
-            let step_time = bench::time(&mut executor, &step, Duration::ZERO)?;
+        let (mut runs, start) = (Vec::new(), Instant::now());
+        while runs.len() < REPEATS && (runs.is_empty() || start.elapsed() < BUDGET) {
+            // The second step is the one that is timed, and finds the card busy.
+            (0..2).try_for_each(|_| executor.launch(&step))?;
+            (0..2).try_for_each(|_| executor.finish().map(drop))?;
             let times = executor.call_times(plan, code)?;
             let mean = |calls: &mut dyn Iterator<Item = usize>| {
                 calls.map(|call| times[call].as_nanos() as f64).sum::<f64>() / links
             };
             runs.push((mean(&mut middle.clone()), mean(&mut middle.clone().filter(anchored))));
-            if step_time > SLOW {
-                break;
-            }
         }
         runs.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (ns, anchor_ns) = runs[runs.len() / 2];
