@@ -50,7 +50,7 @@ pub struct CompileOptions {
     /// The batch sizes that get decode kernels and CUDA graphs of their own
     #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',')]
     pub cudagraph_capture_sizes: Vec<usize>,
-    /// Switch a pass off, to find a fault: canonicalise, merge, rewrite, fuse or memory
+    /// Switch a pass off, to find a fault: canonicalise, merge, rewrite, prune, fuse or memory
     #[arg(long, value_name = "PASS", value_delimiter = ',')]
     pub without: Vec<Pass>,
     /// Architectures of the caller's own, which come before Ingot's

@@ -130,7 +130,7 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
     wgmma_await<0>();
     softmax.update(scores, finish_scores(tiles.first));
     keep_probabilities();
-    values().await(tiles.first);
+    int present = values().await(tiles.first);
     for (u32 tile = tiles.first + 1; tile <= tiles.last; ++tile) {
       keys.await(tile);
       await_barrier(TURN_BARRIERS + group, 256);
@@ -142,16 +142,17 @@ template <class Supply_, class Scores, class Weigh, int COLS> struct Attender {
       pin(peaks.at);
       // In FP8, a tile's own sums leave no registers for this until they have been added.
       if constexpr (!IS_FP8) softmax.update(scores, peaks), pin(scores);
-      // ptxas would lift the wait for the products above the softmax, but cannot lift it past this loop.
-      values().await(tile);
+      // This early, it also stops ptxas from lifting the next wait above the softmax.
+      present = values().await(tile);
       wgmma_await<0>();
       finish_weighing(tile - 1);
-      if constexpr (IS_FP8) softmax.update(scores, peaks);
-      if constexpr (!IS_FP8) softmax.rescale(weighted);
+      if constexpr (IS_FP8)
+        softmax.update(scores, peaks);
+      else
+        softmax.rescale(weighted);
       keep_probabilities();
     }
 
-    const int present = values().await(tiles.last);
     if constexpr (!IS_FP8) {
       // Every warpgroup clears the missing values, since it may be the first to read them.
       for (int i = present * 8 + threadIdx.x % 128; i < KEYS * 8; i += 128)

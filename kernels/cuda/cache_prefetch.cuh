@@ -9,12 +9,13 @@ struct CachePiece {
   const char* start = nullptr;
 
   INLINE CachePiece(const Step& step, u32 block, u32 blocks) {
-    const auto [keys, values, page_bytes, wanted, first_piece] = step.upcoming;
+    const auto [keys, values, page_bytes, wanted_pages, first_piece] = step.upcoming;
     const u32 later_blocks = blocks - 1 - block;
-    if (wanted == 0 || later_blocks >= PREFETCHING_BLOCKS || lane_id() >= BLOCK_PIECES) return;
+    if (wanted_pages == 0 || later_blocks >= PREFETCHING_BLOCKS || lane_id() >= BLOCK_PIECES) return;
     const u32 piece = first_piece + later_blocks * BLOCK_PIECES + lane_id(),
               page_pieces = page_bytes / PIECE_BYTES;
-    const u32 pages = step.header->pages, index = u64(piece / 2 / page_pieces) * most(pages, wanted) / wanted;
+    const u32 pages = step.header->pages,
+              index = u64(piece / 2 / page_pieces) * most(pages, wanted_pages) / wanted_pages;
     if (index < pages)
       start = (piece % 2 ? values : keys) + step.pages[index] * page_bytes +
               piece / 2 % page_pieces * PIECE_BYTES;

@@ -48,7 +48,7 @@ INLINE void persistent_matmul(const Step& step, const Program& program, const Te
   } else if (first_thread >= FINISHERS) {
     rolled_for (u32 round = 0; round <= last_round; ++round)
       ring.feed(step, program, input, weight, row_tiles, job(round));
-    return ring.drain(step, job(last_round), least(tiles, stride) * SHARERS);
+    return ring.end_feeding(step, job(last_round), least(tiles, stride) * SHARERS);
   }
 
   await_predecessor(step);

@@ -48,7 +48,8 @@ template <class Program, int ROWS, int COLS, int GROUPS, class Wgmma>
 struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
   using Direct = DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma>;
   // If a branch chose the steps that load scales, ptxas would wait for each load at once.
-  static constexpr int UNROLLED = 4, RUN = Program::SCALE_RUN, STEPS = Program::K / 128;
+  static constexpr int UNROLLED = 4, RUN = Program::SCALE_RUN, STEP = Direct::WEIGHT_BYTES,
+                       STEPS = Program::K / STEP, TURN_BARRIER = 4;
   static_assert(Direct::SLABS == 1 && RUN % 8 == 0 && COLS <= 8 * RUN);
   const Program& program;
   const int group, own_step;
@@ -75,7 +76,7 @@ struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
   }
 
   INLINE void load_weight_scale(int step) {
-    coming.weight = widen(program.factors(run_row, (own_step + step) * 128).scale)[0];
+    coming.weight = widen(program.factors(run_row, (own_step + step) * STEP).scale)[0];
   }
 
   INLINE void load_input_scales(int step) {
@@ -85,7 +86,7 @@ struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
 
   // The second warpgroup starts each step behind the first, so that one multiplies while the other adds.
   INLINE void take_turn(int waiting_group) const {
-    if (GROUPS == 2 && group == waiting_group) await_barrier(4, 256);
+    if (GROUPS == 2 && group == waiting_group) await_barrier(TURN_BARRIER, 256);
   }
 
   INLINE void promote() {
@@ -98,7 +99,10 @@ struct PromotingProduct : DirectProduct<Program, ROWS, COLS, GROUPS, Wgmma> {
   template <class F> INLINE void multiply(u32 stage, int step, F previous_ended) {
     Direct::finish();
     // Only a stage's arrival shows that the previous kernel has written the input's scales.
-    step > 0 ? promote() : load_input_scales(0);
+    if (step == 0)
+      load_input_scales(0);
+    else
+      promote();
     take_turn(1);
     Direct::multiply(stage, 0, previous_ended);
     take_turn(0);

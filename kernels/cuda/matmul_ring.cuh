@@ -130,8 +130,9 @@ template <class Program, class Product, int RUN, int STAGES, int SHARERS, int FE
     if constexpr (GATHERS) commit_copies();
   }
 
-  // The feeding warps end with this, in each of the `blocks` that have work. They must outlive their copies.
-  INLINE void drain(const Step& step, Job last_job, int blocks) {
+  // The feeding warps of each of the `blocks` with work end here. Those that gather must outlive their
+  // copies, and the others prefetch once the last has landed.
+  INLINE void end_feeding(const Step& step, Job last_job, int blocks) {
     if constexpr (GATHERS) return await_copies<0>();
     __syncwarp();
     const CachePiece piece(step, blockIdx.x, blocks);

@@ -35,7 +35,7 @@ INLINE void wgmma_matmul(const Step& step, const Program& program, const TensorM
   const int group = uniform(threadIdx.x / 128);
   if (group >= Product::GROUPS) {
     ring.feed(step, program, input, weight, tiles, job);
-    return ring.drain(step, job, Ring::count(tiles) * SPLIT * SHARERS);
+    return ring.end_feeding(step, job, Ring::count(tiles) * SPLIT * SHARERS);
   }
   const auto rows = tiles.template rows<THREADS, SHARE>(job.position.row_tile, rank);
   Product product = Ring::start(program, tiles, job, group);

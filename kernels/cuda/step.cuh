@@ -63,7 +63,7 @@ struct Header {
 struct Upcoming {
   const char *keys, *values;
   u64 page_bytes;
-  u32 pages, first_piece;
+  u32 wanted_pages, first_piece;
 };
 
 // The addresses are fixed for a bucket. All that they hold is uploaded before the step's first kernel, and

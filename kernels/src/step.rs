@@ -93,7 +93,7 @@ pub struct Upcoming {
     pub keys: u64,
     pub values: u64,
     pub page_bytes: u64,
-    pub pages: u32,
+    pub wanted_pages: u32,
     pub first_piece: u32,
 }
 

@@ -49,7 +49,8 @@ fn pick_rows_early(old: &Function, fired: &mut Fired) -> Function {
 struct Twins {
     /// Of the values that no longer need all their rows.
     replacing: HashMap<Value, Value>,
-    beside: HashMap<Value, Value>,
+    /// Of the rest.
+    picked: HashMap<Value, Value>,
     rows: Option<Value>,
 }
 
@@ -59,7 +60,7 @@ impl Twins {
         if ty.rows != Rows::Tokens {
             return value;
         }
-        if let Some(&twin) = self.replacing.get(&value).or(self.beside.get(&value)) {
+        if let Some(&twin) = self.replacing.get(&value).or(self.picked.get(&value)) {
             return twin;
         }
         let twin = match (op, ty.dtype) {
@@ -76,7 +77,7 @@ impl Twins {
                 function.push(Op::Gather, &[value, rows], Type { rows: Rows::Outputs, ..ty })
             }
         };
-        self.beside.insert(value, twin);
+        self.picked.insert(value, twin);
         twin
     }
 

@@ -10,7 +10,7 @@ mod epilogue;
 use std::collections::BTreeSet;
 
 use ingot_ir::fused::{MAX_PROLOGUE_BYTES, MAX_PROLOGUE_ROWS, MAX_PROLOGUE_SPAN, MAX_TILE_SPAN};
-use ingot_ir::{Bucket, Function, Module, Op, Phase, Rows, Target, Value};
+use ingot_ir::{Bucket, DType, Function, Module, Op, Phase, Rows, Target, Value};
 
 use self::cost::Costs;
 use self::epilogue::{Anchored, Epilogues};
@@ -148,7 +148,10 @@ impl<'a> Fuser<'a> {
             }
             Op::Linear if needed.contains(&input) => {
                 let ty = function[input].ty;
+                // Only the narrow main loop has a prologue, and it multiplies in 16 bits.
+                let is_fp8 = function[function.storage(input).codes].ty.dtype == DType::E4M3;
                 let fits = bucket.rows(ty.rows) <= MAX_PROLOGUE_ROWS
+                    && !is_fp8
                     && bucket.bytes(ty) <= MAX_PROLOGUE_BYTES
                     && anchored.footprints.values().all(|footprint| footprint.span() <= MAX_PROLOGUE_SPAN);
                 (fits || target.sm.is_none()).then_some(Rule::JoinPrologue)

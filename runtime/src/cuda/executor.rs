@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaEvent, CudaStream};
@@ -133,7 +133,15 @@ impl CudaExecutor {
                 (stream.clone(), *steps, bytes.max().unwrap_or(0))
             }
         };
+        let (is_logged, start) = (!matches!(role, Role::Trial(_)), Instant::now());
         let residents = Arc::new(Residents::new(&gpu, plan, &sizes, weights, pool, &stream)?);
+        let copied = start.elapsed().as_secs_f64();
+        let link = if let Role::Rank(link) = role { Some(link) } else { None };
+        let graphs = Graphs::new(plan, code, residents.clone(), link, launch, &stream)?;
+        if is_logged {
+            let captured = start.elapsed().as_secs_f64() - copied;
+            tracing::info!("copied the weights in {copied:.2} s, and captured the graphs in {captured:.2} s");
+        }
         let slot = |index| {
             Ok(Slot {
                 buffer: index % STEPS_IN_FLIGHT,
@@ -144,7 +152,6 @@ impl CudaExecutor {
                 done: gpu.context.new_event(None)?,
             })
         };
-        let link = if let Role::Rank(link) = role { Some(link) } else { None };
         Ok(Self {
             capacity: Capacity {
                 longest_short: plan.longest_short,
@@ -153,7 +160,7 @@ impl CudaExecutor {
                 context: pool.context.min(plan.positions.unwrap_or(usize::MAX)),
                 vocabulary: plan.vocabulary,
             },
-            graphs: Graphs::new(plan, code, residents.clone(), link, launch, &stream)?,
+            graphs,
             idle: (0..steps).map(slot).collect::<Result<_>>()?,
             unfinished: VecDeque::new(),
             last: (0, 0),
@@ -168,6 +175,10 @@ impl CudaExecutor {
     pub fn draft_role(&self, most_drafts: usize) -> Role {
         // One more step reads what that model has missed.
         Role::Draft { stream: self.stream.clone(), steps: STEPS_IN_FLIGHT * (most_drafts + 1) }
+    }
+
+    pub(super) fn settles(&self) -> bool {
+        self.graphs.settles()
     }
 
     pub(super) fn stream(&self) -> &CudaStream {
@@ -187,7 +198,6 @@ impl CudaExecutor {
         if step.lanes.is_empty() {
             return self.launch(step);
         }
-        ensure!(self.graphs.settles(), "the executor was not loaded for speculation");
         let packed = Vec::from_iter(step.lanes.iter().map(|lane| lanes::pack(lane, step)));
         self.enqueue(&lanes::with_lanes_split(step), Some((&packed, sources)))
     }

@@ -40,7 +40,7 @@ pub fn upcoming(
                 keys: residents.cache(keys),
                 values: residents.cache(values),
                 page_bytes: page_bytes as u64,
-                pages: pieces.clone().sum::<usize>().div_ceil(2 * (page_bytes / PIECE_BYTES)) as u32,
+                wanted_pages: pieces.clone().sum::<usize>().div_ceil(2 * (page_bytes / PIECE_BYTES)) as u32,
                 first_piece: 0,
             }
         });

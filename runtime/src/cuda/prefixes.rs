@@ -12,7 +12,7 @@ use crate::step::{Chunk, Step};
 const FEWEST_MEMBERS: usize = 4;
 
 /// The extra pass takes a prefill block as long as this many keys do.
-const LEAST_SAVED_KEYS: usize = 2048;
+const PASS_KEYS: usize = 2048;
 
 /// A prefill kernel's tiles divide this.
 pub const GRANULE: usize = 2 * PAGE_TOKENS;
@@ -26,11 +26,12 @@ pub struct SharedPrefix {
 }
 
 pub fn shared_prefixes(step: &Step, work: AttentionWork) -> Vec<SharedPrefix> {
-    among_decodes(step, work).into_iter().chain(within_chunks(&step.chunks, work)).collect()
+    let Some(pass_reads) = work.least_shared_tokens else { return Vec::new() };
+    among_decodes(step, pass_reads).into_iter().chain(within_chunks(&step.chunks, work, pass_reads)).collect()
 }
 
 /// A chunk's tokens share its past. That can be cut into parts, which pays if its few blocks would outlast the others.
-fn within_chunks(chunks: &[Chunk], work: AttentionWork) -> Vec<SharedPrefix> {
+fn within_chunks(chunks: &[Chunk], work: AttentionWork, pass_reads: usize) -> Vec<SharedPrefix> {
     let prefills = chunks.iter().enumerate().filter(|(_, chunk)| chunk.rows.len() > 1);
     let keys = |chunk: &Chunk| {
         chunk.rows.len().div_ceil(work.prefill_tokens) * (chunk.position + chunk.rows.len() / 2)
@@ -38,18 +39,20 @@ fn within_chunks(chunks: &[Chunk], work: AttentionWork) -> Vec<SharedPrefix> {
     let even_share = prefills.clone().map(|(_, chunk)| keys(chunk)).sum::<usize>() / work.prefill_items;
     let (mut prefixes, mut room) = (Vec::new(), work.most_split_tokens());
     for (index, chunk) in prefills.sorted_by_key(|(_, chunk)| Reverse(chunk.position)) {
-        if chunk.position < even_share + LEAST_SAVED_KEYS || chunk.rows.len() > room {
-            break;
+        // Each token then reads the keys after the prefix for itself.
+        let tokens = chunk.rows.len();
+        let own_reads = tokens * (chunk.position % GRANULE + tokens / 2);
+        let cost = PASS_KEYS + PASS_KEYS * own_reads / pass_reads.max(1);
+        if chunk.position >= even_share + cost && tokens <= room {
+            room -= tokens;
+            prefixes.push(SharedPrefix { tokens: chunk.position / GRANULE * GRANULE, members: vec![index] });
         }
-        room -= chunk.rows.len();
-        prefixes.push(SharedPrefix { tokens: chunk.position / GRANULE * GRANULE, members: vec![index] });
     }
     prefixes
 }
 
 /// Empty unless the reads that they save, together, pay for the extra pass.
-fn among_decodes(step: &Step, work: AttentionWork) -> Vec<SharedPrefix> {
-    let Some(least_saved) = work.least_shared_tokens else { return Vec::new() };
+fn among_decodes(step: &Step, pass_reads: usize) -> Vec<SharedPrefix> {
     let full_pages = |chunk: &Chunk| &step.pages[chunk.pages.start..][..chunk.position / PAGE_TOKENS];
     let decodes = step
         .chunks
@@ -62,7 +65,7 @@ fn among_decodes(step: &Step, work: AttentionWork) -> Vec<SharedPrefix> {
         tables.chunk_by(|(a, _), (b, _)| a[0] == b[0]).filter(|family| family.len() >= FEWEST_MEMBERS);
     let prefixes = families.filter_map(best_prefix).collect_vec();
     let saved: usize = prefixes.iter().map(|prefix| (prefix.members.len() - 1) * prefix.tokens).sum();
-    if saved >= least_saved { prefixes } else { Vec::new() }
+    if saved >= pass_reads { prefixes } else { Vec::new() }
 }
 
 /// Of sorted page tables that start alike, the prefix that saves the most. The middle one has any prefix

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytemuck::Zeroable;
 use ingot_kernels::speculation::Settling;
 
@@ -37,6 +37,10 @@ impl CudaSpeculator {
     /// Both must have been loaded with [`LaunchOptions::settles`](super::LaunchOptions), and `draft` in
     /// the role that [`CudaExecutor::draft_role`] of `target` gave.
     pub fn new(target: CudaExecutor, draft: Option<CudaExecutor>, speculation: Speculation) -> Result<Self> {
+        ensure!(
+            draft.iter().chain([&target]).all(CudaExecutor::settles),
+            "a model was not loaded to speculate"
+        );
         let most_outputs = target.capacity().buckets.iter().map(|bucket| bucket.outputs).max().unwrap_or(0);
         let checks = || PinnedMemory::new(target.stream().context(), most_outputs * size_of::<u32>());
         Ok(Self {

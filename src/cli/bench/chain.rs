@@ -11,7 +11,7 @@ use ingot::ir::{Bucket, DType, Plan, Tensor, Tracer};
 use ingot::models::Weights;
 use ingot::passes::{self, Options};
 use ingot::runtime::bench::{self, Work};
-use ingot::runtime::cuda::{CudaExecutor, Gpu, LaunchOptions};
+use ingot::runtime::cuda::{CudaExecutor, Footprint, Gpu, LaunchOptions, Role};
 use ingot::runtime::inspect::Inspect;
 use ingot::runtime::step::{Executor, PoolOptions};
 
@@ -84,8 +84,16 @@ impl Chain {
             gpu_memory_utilization: 1.0,
             poison: false,
         };
-        let mut executor =
-            CudaExecutor::new(gpu.clone(), plan, code, &Weights::dummy(), pool, LaunchOptions::default())?;
+        let role = Role::Trial(Footprint::new(plan, code, pool.context));
+        let mut executor = CudaExecutor::in_role(
+            role,
+            gpu.clone(),
+            plan,
+            code,
+            &Weights::dummy(),
+            pool,
+            LaunchOptions::default(),
+        )?;
         let step = bench::step_of(executor.capacity(), 0, self.sequences.iter().cloned())?;
 
         // The first and last links have other neighbours, and the head is no link.

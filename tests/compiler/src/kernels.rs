@@ -53,13 +53,29 @@ fn so_do_quantised_models_mixtures_and_other_head_sizes() {
         ("sm_90", false, json!({"model_type": "mixtral", "quantization_config": blocks})),
         ("sm_90", false, json!({"model_type": "qwen3", "quantization_config": blocks})),
     ] {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join(CONFIG_FILE), config.to_string()).unwrap();
-        let mut config = Config { num_hidden_layers: 1, ..Config::read(&folder).unwrap() };
+        let mut config = one_layer(&config);
         config.quantisation.fp8_cache = fp8_cache;
         let (target, buckets) = (target.parse().unwrap(), vec![Bucket::decode(4), Bucket::mixed(2048, 64)]);
         assert_compiles_cleanly(&plan(&config.trace(DType::BF16).unwrap(), target, buckets), target);
     }
+}
+
+#[test]
+fn fp8_matmuls_have_tiles_when_pruned_to_a_few_rows() {
+    let fp8 = |key: &str, value| json!({"model_type": "llama", "quantization_config": {"quant_method": "fp8", key: value}});
+    let schemes = ["static", "dynamic"].map(|scheme| fp8("activation_scheme", json!(scheme)));
+    let configs = schemes.into_iter().chain([fp8("weight_block_size", json!([128, 128]))]);
+    for (config, target, outputs) in itertools::iproduct!(configs, ["sm_89", "sm_90"], [1, 8]) {
+        let (module, target) = (one_layer(&config).trace(DType::BF16).unwrap(), target.parse().unwrap());
+        let generated = generate(&plan(&module, target, vec![Bucket::mixed(2048, outputs)]), &target, BEST);
+        assert_eq!(generated.err().map(|error| error.to_string()), None, "{config} on {target}");
+    }
+}
+
+fn one_layer(config: &serde_json::Value) -> Config {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(CONFIG_FILE), config.to_string()).unwrap();
+    Config { num_hidden_layers: 1, ..Config::read(&folder).unwrap() }
 }
 
 pub fn assert_compiles_cleanly(plan: &Plan, target: Target) {
