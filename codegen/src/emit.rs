@@ -240,7 +240,7 @@ impl<'a> Emitter<'a> {
         if let Column::Group(member, group) = at
             && (self.scope.lanes_cooperate && fits_a_warp && *group == size && member.lines_up_with(size))
         {
-            return format!("reduce_lanes<op::{kind}, {size}>({})", self.value(operand, member));
+            return format!("reduce_lanes<op::{kind}, {size}>(inputs, {})", self.value(operand, member));
         }
 
         self.require_multiple(1, at);

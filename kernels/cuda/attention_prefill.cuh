@@ -5,6 +5,9 @@
 #pragma once
 #include "attention_merge.cuh"
 
+template <int LANES> struct AttendedByWarp : Attended<LANES> {};
+template <int LANES> constexpr bool IS_WHOLE_WARP<AttendedByWarp<LANES>> = true;
+
 template <class Program> struct PrefillRows : AttentionShape<Program> {
   using Shape = AttentionShape<Program>;
   using T = typename Program::Element;
@@ -62,7 +65,8 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
   template <class Softmax, class Address>
   INLINE void write_output(const Step& step, const Program& program, int first, const float* weighted,
                            const Softmax& softmax, Address address) const {
-    if (is_shared()) return post_output(step, first, weighted, softmax);
+    if (__all_sync(~0u, first >= count())) return;
+    if (__all_sync(~0u, is_shared())) return post_output(step, first, weighted, softmax);
     constexpr int LANES = Program::OUTPUT_LANES;
     unrolled_for (int lower = 0; lower < 2; ++lower) {
       const float scale = fast_reciprocal(across_lanes<op::mean, 4>(softmax.mass[lower]));
@@ -74,10 +78,12 @@ template <class Program> struct PrefillRows : AttentionShape<Program> {
     }
     __syncwarp();
 #pragma unroll 4
-    for (u32 i = lane_id() * LANES; i < 16 * HEAD; i += 32 * LANES) {
-      const int row = first + i / HEAD, col = i % HEAD;
-      const Attended<LANES> attended{widen(fetch<LANES>(address(i / HEAD, col / 8) + col % 8))};
-      if (row < count()) program.output(step, item.row + u32(row) / GROUP, column(row) + col)(attended);
+    for (u32 pass = 0; pass < HEAD / 2 / LANES; ++pass) {
+      const u32 i = (32 * pass + lane_id()) * LANES;
+      // Rows past the end repeat the last, so that the whole warp runs the epilogue.
+      const u32 row = least(first + i / HEAD, count() - 1), col = i % HEAD;
+      const AttendedByWarp<LANES> attended{{widen(fetch<LANES>(address(row - first, col / 8) + col % 8))}};
+      program.output(step, item.row + row / GROUP, column(row) + col)(attended);
     }
     __syncwarp();
   }

@@ -89,7 +89,7 @@ INLINE void attend_rows(const Step& step, const Program& program, const PrefillR
       }
     }
   }
-  if (first_row < rows.count()) rows.write_output(step, program, first_row, weighted, softmax, own);
+  rows.write_output(step, program, first_row, weighted, softmax, own);
 }
 
 template <int WARPS, int KEYS, class Program>

@@ -31,9 +31,12 @@ INLINE void attend_units(const Step& step, const Program& program, Supply& suppl
               last = origin + uniform(rows.length() - 1) / KEYS;
     await_copies<0>();
 
+    // The next unit is claimed near this one's end, which for a single tile is now.
+    const bool is_brief = first == last;
+    if (BUFFERS > 1 && is_brief) send_for_queries(index + 1);
     Attender attender{supply, group};
     attender.attend(rows.item, buffer(index), {origin, first, last}, [&] {
-      if constexpr (BUFFERS > 1) send_for_queries(index + 1);
+      if (BUFFERS > 1 && !is_brief) send_for_queries(index + 1);
     });
     PrefillRows<Program>(rows).write_output(step, program, first_row, attender.weighted, attender.softmax,
                                             buffer(index));
@@ -63,10 +66,10 @@ INLINE void wgmma_prefill_attention(const Step& step, const Program& program, co
 
   const int group = uniform(threadIdx.x / 128);
   if (group == Supply::GROUPS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     supply.run(step, key_map, value_map);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     attend_units<Attender, BUFFERS>(step, program, supply, group);
   }
 }

@@ -85,11 +85,12 @@ template <class Program_, int GROUPS_, int KEYS_, int STAGES> struct AttentionSu
   }
 
   INLINE void run(const Step& step, const TensorMap& key_map, const TensorMap& value_map) {
-    const int warp = warp_id() % 4;
-    if (warp == 0 && lane_id() == 0) claim(step);
-    if (warp == 1 && is_elected()) fetch(step, key_map, value_map);
-    if constexpr (TURNS)
-      if (warp >= 2) turn(warp - 2);
+    const int warp = uniform(warp_id() % 4);
+    if (warp >= 2) {
+      if constexpr (TURNS) turn();
+    } else if (is_elected()) {
+      warp == 0 ? claim(step) : fetch(step, key_map, value_map);
+    }
   }
 
   // Claims each unit as late as will keep the fetcher busy, so that the host's order balances the blocks.
@@ -129,19 +130,20 @@ template <class Program_, int GROUPS_, int KEYS_, int STAGES> struct AttentionSu
   }
 
   // Of each sixteen keys, a turned row has them in the order in which a row's four lanes hold their scores.
-  INLINE void turn(int turner) {
+  INLINE void turn() {
     const int lane = lane_id(), row = lane % 8;
     // Half of each matrix takes even columns and half odd ones, which spreads its rows over all the banks.
     const u32 own = lane < 16 ? 0x6420 : 0x7531, other = own ^ 0x1111;
     const int col = 2 * row + (row / 4 ^ lane / 8 % 2);
-    for (u32 tile = 0, present; (present = values.await(tile)) > 0; ++tile) {
+    for (u32 tile = 0, present; (present = uniform(values.await(tile))) > 0; ++tile) {
+      rolled_for (u32 key = threadIdx.x % (32 * TURNERS); key < KEYS; key += 32 * TURNERS)
+        rolled_for (int chunk = 0; key >= present && chunk < 8; ++chunk) values.clear(tile, key, chunk);
       turned.await_free(tile);
-      rolled_for (int first = 32 * turner; first < KEYS; first += 32 * TURNERS) {
-        if (first + lane >= present)
-          rolled_for (int chunk = 0; chunk < 8; ++chunk) values.clear(tile, first + lane, chunk);
-        __syncwarp();
-        const u32 from = values.address(tile) + swizzled<128>(first + lane, 0),
-                  to = turned.address(tile) + swizzled<128>(col, first / 16 + lane / 16);
+      __syncwarp();
+      rolled_for (u32 first = 0; first < KEYS; first += 32 * TURNERS) {
+        const u32 key = first + threadIdx.x % (32 * TURNERS);
+        const u32 from = values.address(tile) + swizzled<128>(key, 0),
+                  to = turned.address(tile) + swizzled<128>(col, key / 16);
         const auto begin = [&](u32 chunk) {
           const uint4 m = load_matrices<true>((from ^ chunk % 8 * 16) + chunk / 8 * values.BOX_BYTES);
           return [=] {

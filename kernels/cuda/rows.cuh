@@ -67,14 +67,18 @@ template <class Op, int WIDTH, class R> INLINE Vec<1> statistic(const R& rows, i
   return {Op::finish(across_vector<Op>(Op::identity(), parts), WIDTH)};
 }
 
+// Whether a row function with these inputs always runs on all of a warp's lanes. If ptxas cannot tell, it
+// gives up the kernel's uniform registers.
+template <class Inputs> constexpr bool IS_WHOLE_WARP = false;
+
 // Reduces a group of columns that neighbouring lanes hold. Other groups' lanes may be elsewhere, but naming
 // each group apart has them take turns.
-template <class Op, int GROUP, int N> INLINE Vec<1> reduce_lanes(Vec<N> value) {
+template <class Op, int GROUP, class Inputs, int N> INLINE Vec<1> reduce_lanes(const Inputs&, Vec<N> value) {
   constexpr int LANES = GROUP / N;
   const float own = across_vector<Op>(Op::identity(), value);
   const u32 run = (~0u >> (32 - LANES)) << (lane_id() & ~(LANES - 1));
-  return {Op::finish(__activemask() == ~0u ? across_lanes<Op, LANES>(own) : across_lanes<Op, LANES>(own, run),
-                     GROUP)};
+  const bool is_whole = IS_WHOLE_WARP<Inputs> || __activemask() == ~0u;
+  return {Op::finish(is_whole ? across_lanes<Op, LANES>(own) : across_lanes<Op, LANES>(own, run), GROUP)};
 }
 
 // Reduces a group that does not line up with the lanes.

@@ -38,6 +38,8 @@ const WIDENING_ROWS: f64 = 88.0;
 /// A block's start and end, and what a cluster adds for each of its blocks.
 const BLOCK_NS: f64 = 1750.0;
 const CLUSTER_NS: f64 = 350.0;
+/// What each later wave adds where the steps have scales, which a new block must first load.
+const PROMOTING_WAVE_NS: f64 = 5000.0;
 /// A persistent block leaves its neighbours no room to start early.
 const PERSISTENT_NS: f64 = 1350.0;
 /// A thread's time for one element of an epilogue. Rotation nearly doubles it, and a product in f32 triples it.
@@ -169,8 +171,9 @@ impl Matmul<'_> {
             0.0
         };
 
+        let waves = blocks.div_ceil(capacity) as f64;
         waves_ns
-            + blocks.div_ceil(capacity) as f64
-                * (BLOCK_NS + cluster_ns + epilogue_ns / tiling.workers() as f64)
+            + if self.promotes() { (waves - 1.0) * PROMOTING_WAVE_NS } else { 0.0 }
+            + waves * (BLOCK_NS + cluster_ns + epilogue_ns / tiling.workers() as f64)
     }
 }

@@ -1,6 +1,5 @@
 //! The ways that a matmul can be tiled on a target.
 
-use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
 use ingot_ir::fused::MAX_PROLOGUE_ROWS;
@@ -18,8 +17,6 @@ const REGISTERS: usize = 64 * 1024;
 const MOST_STAGES: usize = 12;
 /// Narrower tiles take no less time for a step.
 const NARROWEST_QUICK_TILE: usize = 32;
-/// From this many rows on, DeepGEMM has pairs of blocks share their fetches.
-const SHARED_ROWS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
@@ -109,25 +106,7 @@ impl Matmul<'_> {
         let is_short = self.experts.is_none_or(|experts| experts.are_few() || target.sm != Some(90));
         tilings
             .sort_by_cached_key(|tiling| (tiling.is_narrow() != is_short, self.price(tiling, target) as u64));
-        if self.promotes()
-            && let Some(first) = self.fewest_waves(&tilings, target)
-        {
-            tilings[..=first].rotate_right(1);
-        }
         tilings
-    }
-
-    /// The index of DeepGEMM's choice, since the estimate is not fitted to promotion: the tallest tile, at the
-    /// width that takes the fewest waves and fills the last one best. `None` if it would leave half the card idle,
-    /// as it never splits the depth.
-    fn fewest_waves(&self, tilings: &[Tiling], target: &Target) -> Option<usize> {
-        let best = tilings.iter().position_min_by_key(|tiling| {
-            let blocks = self.row_tiles(tiling) * self.column_tiles(tiling);
-            let (waves, shares) = (blocks.div_ceil(target.cores), self.rows >= SHARED_ROWS);
-            let unlike = [tiling.is_persistent() != (waves > 1), (tiling.sharers > 1) != shares];
-            (tiling.split(), Reverse(tiling.rows), waves, Reverse(blocks), unlike)
-        });
-        best.filter(|&best| 2 * self.blocks(&tilings[best]) > target.cores)
     }
 
     /// Every bucket must split alike. A deep and narrow matmul gains more by that in small ones than it loses in large.
