@@ -5,7 +5,7 @@
 constexpr int PAGE_TOKENS = 64;
 constexpr int MAX_TOP_LOGPROBS = 32;
 // About what main memory delivers in the gap between two kernels.
-constexpr int PREFETCHING_BLOCKS = 128, BLOCK_PIECES = 10, PIECE_BYTES = 4096;
+constexpr int PREFETCHING_BLOCKS = 128, BLOCK_PIECES = 12, PIECE_BYTES = 4096;
 
 // Part of one token's context.
 struct alignas(16) DecodeItem {

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub const MAX_TOP_LOGPROBS: usize = 32;
 pub const PREFETCHING_BLOCKS: usize = 128;
-pub const BLOCK_PIECES: usize = 10;
+pub const BLOCK_PIECES: usize = 12;
 pub const PIECE_BYTES: usize = 4096;
 
 #[repr(C, align(16))]
