@@ -32,7 +32,9 @@ function tabs(names, draw) {
 }
 
 function memoryPlan({ card, parts, capacity }) {
-  const colours = ["var(--matmul)", "var(--attention)", "#8a63c9", "var(--loop)", "var(--line)"];
+  const fixed = ["var(--matmul)", "var(--attention)", "#8a63c9", "var(--faint)"];
+  const cache = parts.findIndex(([name]) => name === "KV cache");
+  const colours = parts.map((_, index) => (index === cache ? "var(--loop)" : (fixed[index] ?? "var(--line)")));
   const segment = ([name, bytes], index) =>
     html("div", { title: name, style: `flex: ${bytes}; background: ${colours[index]}` });
   const label = ([name, bytes], index) =>
