@@ -39,7 +39,7 @@ fn the_memory_plan_adds_up_and_follows_the_card() {
     };
     let half = parts("--target sm_89 --card-memory 4G --gpu-memory-utilization 0.5");
     assert_eq!(half.iter().sum::<u64>(), 4 << 30);
-    assert_eq!((half[3] + half[6]) >> 20, 2048 + 256, "the other half, and the driver's reserve");
+    assert_eq!((half[3] + half[5]) >> 20, 2048 + 256, "the other half, and the driver's reserve");
     assert_eq!(
         parts("--card l4 --kv-cache-memory-bytes 1G")[..5],
         [half[0], half[1], half[2], half[3], 1 << 30]
