@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::{Function, Op, Rows, Value};
+use crate::{Function, Op, Rows, Type, Value};
 
 /// The most columns of a matmul's product that an epilogue may need side by side.
 pub const MAX_TILE_SPAN: usize = 128;
@@ -202,6 +202,11 @@ impl Function {
     pub fn extent(&self) -> Rows {
         let is_per_output = self.results.iter().any(|&result| self[result].ty.rows == Rows::Outputs);
         if is_per_output { Rows::Outputs } else { Rows::Tokens }
+    }
+
+    /// The type in which memory holds a matmul's operand.
+    pub fn stored_type(&self, operand: Value) -> Type {
+        self[self.storage(operand).codes].ty
     }
 
     pub fn storage(&self, operand: Value) -> Storage<'_> {

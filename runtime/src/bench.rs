@@ -112,7 +112,7 @@ impl Work {
         let Some(anchor) = kernel.anchor().filter(|&anchor| kernel[anchor].operands.len() > 1) else {
             return Self { bytes: 0, flops: 0, pace: 1.0 };
         };
-        let stored = |index: usize| kernel[kernel.storage(kernel[anchor].operands[index]).codes].ty;
+        let stored = |index: usize| kernel.stored_type(kernel[anchor].operands[index]);
         let ([input, read], cols) = ([0, 1].map(stored), kernel[anchor].ty.cols);
         let Op::Attention { window, .. } = kernel[anchor].op else {
             let (rows, bytes) = (rows(kernel, step), |&part: &Value| {

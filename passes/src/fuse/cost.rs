@@ -55,7 +55,7 @@ impl Costs<'_> {
         let most_blocks =
             cols.div_ceil(span) * rows.div_ceil(TILE_ROWS / 2) * if shares_depth { DEPTH_SPLIT } else { 1 };
         let busy_share = (most_blocks as f64 / target.cores as f64).min(1.0);
-        let is_fp8 = self.function[self.function.storage(input).codes].ty.dtype == DType::E4M3;
+        let is_fp8 = self.function.stored_type(input).dtype == DType::E4M3;
         let flops = target.flops * if is_fp8 { 2.0 } else { 1.0 };
         let main_loop_ns = (bytes / target.bandwidth).max(2.0 * (rows * cols * depth) as f64 / flops);
 

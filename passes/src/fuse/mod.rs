@@ -149,7 +149,7 @@ impl<'a> Fuser<'a> {
             Op::Linear if needed.contains(&input) => {
                 let ty = function[input].ty;
                 // Only the narrow main loop has a prologue, and it multiplies in 16 bits.
-                let is_fp8 = function[function.storage(input).codes].ty.dtype == DType::E4M3;
+                let is_fp8 = function.stored_type(input).dtype == DType::E4M3;
                 let fits = bucket.rows(ty.rows) <= MAX_PROLOGUE_ROWS
                     && !is_fp8
                     && bucket.bytes(ty) <= MAX_PROLOGUE_BYTES
